@@ -1,0 +1,1 @@
+"""From a PyMC model to a Gaussian problem, or to the reason why not."""

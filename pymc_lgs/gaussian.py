@@ -1,0 +1,167 @@
+"""The one result type: a multivariate normal whose parts are computed on first use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+from scipy import linalg
+
+from pymc_lgs.arrays import Array, Seed
+from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.problem import AffineMap
+from pymc_lgs.solvers.solution import Solution
+
+
+class Layout(NamedTuple):
+    """How a flat vector is shown: as an array of `shape`, labelled where `dims` is given."""
+
+    shape: tuple[int, ...]
+    dims: tuple[str, ...] | None = None
+    coords: Mapping[str, Any] | None = None
+    name: str | None = None
+
+    def show(self, flat: Array) -> Any:
+        """Return a copy of the vector, shaped and labelled."""
+        shaped = np.array(flat).reshape(self.shape)
+        if self.dims is None:
+            return shaped
+        return xr.DataArray(shaped, dims=self.dims, coords=self.coords, name=self.name)
+
+
+class Gaussian(ABC):
+    """A multivariate normal distribution. Each attribute is computed on first use.
+
+    Posteriors and builders return these; they are not constructed by hand.
+
+    Attributes
+    ----------
+    mean, sd : xarray.DataArray or ndarray
+        In the variable's shape, and labelled wherever there are labels.
+    cov, precision : ndarray
+        Dense matrices over the elements in C order.
+    """
+
+    def __init__(self, mean: Array, layout: Layout | None = None) -> None:
+        self._mean = mean
+        self._layout = layout or Layout(mean.shape)
+
+    @abstractmethod
+    def _variances(self) -> Array:
+        """Return the flat vector of variances."""
+
+    @abstractmethod
+    def _covariance(self) -> Array:
+        """Return the dense covariance."""
+
+    @abstractmethod
+    def _deviations(self, count: int, rng: np.random.Generator) -> Array:
+        """Return ``(count, size)`` draws less the mean."""
+
+    @cached_property
+    def mean(self) -> Any:
+        """The mean of each element."""
+        return self._layout.show(self._mean)
+
+    @cached_property
+    def sd(self) -> Any:
+        """The standard deviation of each element."""
+        return self._layout.show(np.sqrt(self._variances()))
+
+    @cached_property
+    def cov(self) -> Array:
+        """The covariance of the elements in C order."""
+        size = self._mean.size
+        require_memory(
+            2 * size**2,
+            f"The covariance of {size:,} elements",
+            "Use `.sd`, or take the covariance of a smaller variable.",
+        )
+        return self._covariance()
+
+    @cached_property
+    def precision(self) -> Array:
+        """The inverse of `cov`. A singular distribution has none, and raises a ValueError."""
+        return linalg.cho_solve((self._root, True), np.eye(self._mean.size))
+
+    @cached_property
+    def _root(self) -> Array:
+        root, failed = linalg.lapack.dpotrf(self.cov, lower=True)
+        # A pivot this small against its variance is rounding error, not information.
+        if failed or (np.diag(root) ** 2 < 1e-12 * np.diag(self.cov)).any():
+            raise ValueError(
+                "This Gaussian is singular to working precision: some elements are fixed by the "
+                "others, so it has no precision matrix and no density. Use `.cov` or `.sample`."
+            )
+        return root
+
+    def logpdf(self, x: ArrayLike) -> Any:
+        """Return the log density.
+
+        Parameters
+        ----------
+        x : array_like
+            One point in the shape of `mean`, or many along leading axes.
+
+        Returns
+        -------
+        float or ndarray
+            One value for each point.
+        """
+        points, shape = np.asarray(x, dtype=float), self._layout.shape
+        leading = points.shape[: points.ndim - len(shape)]
+        if points.shape != (*leading, *shape):
+            raise ValueError(f"`x` has shape {points.shape}, which must end in {shape}.")
+        deviations = points.reshape(-1, self._mean.size) - self._mean
+        whitened = linalg.solve_triangular(self._root, deviations.T, lower=True)
+        log_scale = np.log(np.sqrt(2 * np.pi) * np.diag(self._root)).sum()
+        return (-0.5 * (whitened**2).sum(axis=0) - log_scale).reshape(leading)[()]
+
+    def sample(self, draws: int = 1000, random_seed: Seed = None) -> Array:
+        """Return independent draws.
+
+        Parameters
+        ----------
+        draws : int
+            How many.
+        random_seed : int or numpy.random.Generator, optional
+            The same seed gives the same draws.
+
+        Returns
+        -------
+        ndarray
+            Of shape ``(draws, *mean.shape)``.
+        """
+        size = self._mean.size
+        require_memory(2 * draws * size, f"{draws:,} draws of {size:,} elements", "Ask for fewer.")
+        flat = self._mean + self._deviations(draws, np.random.default_rng(random_seed))
+        return flat.reshape(draws, *self._layout.shape)
+
+    def __repr__(self) -> str:
+        mean, sd = (
+            np.array2string(np.asarray(values), precision=4, threshold=6)
+            for values in (self.mean, self.sd)
+        )
+        return f"Gaussian(mean={mean}, sd={sd})"
+
+
+class SolvedGaussian(Gaussian):
+    """An affine function of a solved problem's latents."""
+
+    def __init__(self, solution: Solution, view: AffineMap, layout: Layout | None = None) -> None:
+        super().__init__(view(solution.mean), layout)
+        self._solution = solution
+        self._matrix = view.matrix
+
+    def _variances(self) -> Array:
+        return self._solution.variances(self._matrix)
+
+    def _covariance(self) -> Array:
+        return self._solution.covariance(self._matrix)
+
+    def _deviations(self, count: int, rng: np.random.Generator) -> Array:
+        noise = rng.standard_normal((count, self._matrix.shape[1])).T
+        return (self._matrix @ self._solution.colour(noise)).T

@@ -1,0 +1,1 @@
+"""Posteriors, draws and everything after the fit."""

@@ -1,0 +1,1 @@
+"""Samplers for a few hyperparameters, given a log density that takes batches."""

@@ -1,0 +1,1 @@
+"""From a Gaussian problem to means, variances, draws and the normaliser."""

@@ -1,0 +1,1 @@
+"""Gaussian problems that vary with hyperparameters, solved for many values at once."""

@@ -1,0 +1,141 @@
+"""Affine maps whose numbers depend on a vector of coefficients.
+
+The coefficients are whatever functions of the hyperparameters a model multiplies its latents by:
+``1 / sigma``, a group's sd, the entries of a Cholesky factor. Coefficient 0 is always 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.linear_map import LinearMap, Part
+from pymc_lgs.solvers.problem import AffineMap
+
+CONSTANT = -1
+"""The column that stands for the number 1 in place of a latent."""
+
+_PANEL_ROWS = 512
+
+
+class Entries(NamedTuple):
+    """A sparse matrix with ``value * coefficients[coefficient]`` at each ``(row, column)``.
+
+    Entries come in any order, and repeats add up. `coefficient` is None where all would be 0.
+    The arrays may be read-only or broadcast.
+    """
+
+    row: Array
+    column: Array
+    value: Array
+    coefficient: Array | None = None
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Entries"]) -> "Entries":
+        """Return the sum of several matrices."""
+        if len(pieces) == 1:
+            return pieces[0]
+        if not pieces:
+            return cls(np.empty(0, int), np.empty(0, int), np.empty(0))
+        row, column, value = (np.concatenate([piece[k] for piece in pieces]) for k in range(3))
+        if all(piece.coefficient is None for piece in pieces):
+            return cls(row, column, value)
+        return cls(row, column, value, np.concatenate([p.coefficient_ids() for p in pieces]))
+
+    def coefficient_ids(self) -> Array:
+        """Return `coefficient` as an array in every case."""
+        return np.zeros(len(self.row), int) if self.coefficient is None else self.coefficient
+
+    def take(self, which: Array) -> "Entries":
+        """Return the entries that a mask or an array of positions selects."""
+        coefficient = None if self.coefficient is None else self.coefficient[which]
+        return Entries(self.row[which], self.column[which], self.value[which], coefficient)
+
+    def values_at(self, coefficients: Array) -> Array:
+        """Return the number in each entry."""
+        if self.coefficient is None:
+            return self.value
+        return self.value * coefficients[self.coefficient]
+
+
+class CoefficientMatrix(NamedTuple):
+    """A dense matrix whose elements, in C order, are the coefficients from `start` on."""
+
+    start: int
+    shape: tuple[int, int]
+
+    def at(self, coefficients: Array) -> Array:
+        """Return the matrix as a view. Leading axes of `coefficients` are kept."""
+        flat = coefficients[..., self.start : self.start + self.shape[0] * self.shape[1]]
+        return flat.reshape(*coefficients.shape[:-1], *self.shape)
+
+
+class DenseProduct(NamedTuple):
+    """The vector ``select @ matrix @ inner(z)``."""
+
+    select: Entries
+    matrix: Array | CoefficientMatrix
+    inner: "Form"
+
+
+@dataclass(frozen=True)
+class Form:
+    """The vector ``entries @ append(z, 1)`` plus each of the dense products."""
+
+    rows: int
+    entries: Entries
+    products: tuple[DenseProduct, ...] = ()
+
+    def at(self, coefficients: Array, size: int) -> AffineMap:
+        """Return the numeric map, over `size` latents, for one vector of coefficients."""
+        row, column, _, _ = self.entries
+        value = self.entries.values_at(coefficients)
+        constant = column == CONSTANT
+        offset = np.bincount(row[constant], value[constant], self.rows).astype(float, copy=False)
+        latent = ~constant
+        parts = _parts(row[latent], column[latent], value[latent], (self.rows, size))
+        for select, matrix, inner in self.products:
+            dense = matrix.at(coefficients) if isinstance(matrix, CoefficientMatrix) else matrix
+            dense = _selected(select, coefficients, dense, self.rows)
+            inner_map, inner_offset = inner.at(coefficients, size)
+            if inner_offset.any():
+                offset += dense @ inner_offset
+            for values, mixing in inner_map.parts:
+                if sparse.issparse(values):
+                    parts.append(Part(dense, values if mixing is None else values @ mixing))
+                else:
+                    parts.append(Part(dense @ values, mixing))
+        return AffineMap(LinearMap((self.rows, size), tuple(parts)), offset)
+
+
+def _parts(row: Array, column: Array, value: Array, shape: tuple[int, int]) -> list[Part]:
+    """Store the well-filled columns of a tall matrix densely, where BLAS can reach them."""
+    rows, size = shape
+    parts = []
+    if rows >= _PANEL_ROWS and len(row):
+        filled = np.bincount(column, minlength=size) > rows // 4
+        if width := int(filled.sum()):
+            inside = filled[column]
+            slot = (np.cumsum(filled) - 1)[column[inside]]
+            panel = np.bincount(slot * rows + row[inside], value[inside], rows * width)
+            places = (np.ones(width), np.flatnonzero(filled), np.arange(width + 1))
+            parts.append(
+                Part(panel.reshape(width, rows).T, sparse.csr_array(places, (width, size)))
+            )
+            row, column, value = row[~inside], column[~inside], value[~inside]
+    if len(row):
+        parts.append(Part(sparse.csr_array((value, (row, column)), shape)))
+    return parts
+
+
+def _selected(select: Entries, coefficients: Array, matrix: Array, rows: int) -> Array:
+    """Return ``select @ matrix``, which is `matrix` itself where `select` is the identity."""
+    value = select.values_at(coefficients)
+    if len(value) == rows == len(matrix) and (value == 1).all():
+        every = np.arange(rows)
+        if np.array_equal(select.row, every) and np.array_equal(select.column, every):
+            return matrix
+    return sparse.csr_array((value, (select.row, select.column)), (rows, len(matrix))) @ matrix
