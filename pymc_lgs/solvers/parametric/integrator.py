@@ -1,0 +1,44 @@
+"""What every route for a `Family` offers."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+
+
+class Integrator(ABC):
+    """Integrates the latents out of a `Family`, and draws them, for any coefficients.
+
+    Where the problem is not finite or not positive definite, results are NaN. That case neither
+    raises nor warns.
+
+    Attributes
+    ----------
+    cost : float
+        Roughly the seconds per row of a large call to `log_normalizer`. It is estimated from the
+        structure, so it is the same on every run.
+    gradient_cost : float
+        Likewise for one call to `gradient`.
+    method : str
+        The route, in words.
+    """
+
+    cost: float
+    gradient_cost: float
+    method: str
+
+    @abstractmethod
+    def log_normalizer(self, coefficients: Array) -> Array:
+        """Return the log of the integral over ``z`` for each row of `coefficients`."""
+
+    @abstractmethod
+    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
+        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``, one draw a row."""
+
+    @abstractmethod
+    def gradient(self, coefficients: Array) -> tuple[float, Array]:
+        """Return the log normaliser and its gradient at one vector of coefficients.
+
+        The gradient's element 0, for the coefficient that is always 1, is 0.
+        """
