@@ -43,7 +43,7 @@ class Pointwise(Integrator):
         try:
             with np.errstate(all="ignore"):
                 solution = solve(self._family.at(coefficients))
-        except UnidentifiedError:
+        except (UnidentifiedError, FloatingPointError):
             return None
         return solution if np.isfinite(solution.log_normalizer) else None
 
