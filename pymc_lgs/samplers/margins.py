@@ -1,0 +1,110 @@
+"""Monotone maps that make one coordinate standard normal."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.samplers.target import Profile
+from pymc_lgs.samplers.weights import effective_size, normalized
+
+
+@dataclass(frozen=True)
+class Spline:
+    """A piecewise linear map between a continuous coordinate and its normal score."""
+
+    knots: Array
+    scores: Array
+
+    def refit(self, values: Array, weights: Array) -> Self:
+        """Return the map through weighted quantiles, with as many knots as the sample supports."""
+        size = effective_size(weights)
+        reach = -ndtri(min(3 / size, 0.15))
+        scores = np.linspace(-reach, reach, int(np.clip(size ** (1 / 3), 3, 15)))
+        order = values.argsort()
+        ranks = weights[order].cumsum() - weights[order] / 2
+        knots = np.interp(ndtr(scores), ranks, values[order])
+        return type(self)(knots, scores) if np.diff(knots).min() > 0 else self
+
+    def from_normal(self, scores: Array) -> Array:
+        """Return the values that have these normal scores."""
+        return _linear(scores, self.scores, self.knots)[0]
+
+    def to_normal(self, values: Array) -> tuple[Array, Array]:
+        """Return the normal scores and the log derivative of the map."""
+        scores, slopes = _linear(values, self.knots, self.scores)
+        return scores, np.log(slopes)
+
+
+def _linear(x: Array, inputs: Array, outputs: Array) -> tuple[Array, Array]:
+    """Return the broken line through the points, continued at both ends, and its slope."""
+    piece = np.searchsorted(inputs[1:-1], x)
+    slope = ((outputs[1:] - outputs[:-1]) / (inputs[1:] - inputs[:-1]))[piece]
+    return outputs[piece] + slope * (x - inputs[piece]), slope
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The map for a discrete coordinate, each integer spread evenly over its unit interval.
+
+    There is one bin for each position of the profile, so the map is as jagged as the density.
+    """
+
+    edges: Array
+    masses: Array
+    log_profile: Array
+
+    @classmethod
+    def of(cls, profile: Profile) -> Self:
+        """Return a flattened profile, which allows for other values of the other coordinates."""
+        positions = profile.positions
+        inner = np.floor((positions[1:] + positions[:-1]) / 2) + 0.5
+        edges = np.concatenate([[positions[0] - 0.5], inner, [positions[-1] + 0.5]])
+        drop = np.minimum(profile.log_density.max() - profile.log_density, 1e6)
+        widths = np.diff(edges)
+        masses = 0.1 * normalized(-2 * np.log1p(drop))
+        masses += sum(0.45 * normalized(np.log(widths) - power * drop) for power in (1, 0.4))
+        return cls(edges, masses, -drop)
+
+    def refit(self, values: Array, weights: Array) -> Self:
+        """Return the histogram that gives each run of bins the weight that fell in it.
+
+        Within a run it follows the power of the profile that fits the sample best.
+        """
+        size, bins = effective_size(weights), len(self.masses)
+        counts = np.bincount(self._bin(values), weights, bins)
+        reach = -ndtri(min(1 / size, 0.1))
+        levels = ndtr(np.linspace(-reach, reach, int(np.sqrt(size)) + 2))
+        cuts = np.searchsorted(counts.cumsum(), levels)
+        firsts = np.unique(np.concatenate([[0], cuts, cuts + 1]).clip(max=bins - 1))
+        run = np.searchsorted(firsts, np.arange(bins), side="right") - 1
+        relative = self.log_profile - np.maximum.reduceat(self.log_profile, firsts)[run]
+        shapes = np.exp(np.outer([0, 0.25, 0.5, 0.75, 1], relative).clip(min=-200))
+        shapes *= np.diff(self.edges)
+        shapes *= (np.add.reduceat(counts, firsts) / np.add.reduceat(shapes, firsts, axis=1))[
+            :, run
+        ]
+        options = 0.98 * shapes + 0.02 * self.masses
+        return type(self)(
+            self.edges, options[(np.log(options) @ counts).argmax()], self.log_profile
+        )
+
+    def from_normal(self, scores: Array) -> Array:
+        """Return the values that have these normal scores."""
+        return np.interp(ndtr(scores), self._cumulative(), self.edges)
+
+    def to_normal(self, values: Array) -> tuple[Array, Array]:
+        """Return the normal scores and the log derivative of the map."""
+        scores = ndtri(np.interp(values, self.edges, self._cumulative()).clip(1e-15, 1 - 1e-15))
+        log_height = np.log(self.masses / np.diff(self.edges))[self._bin(values)]
+        log_slope = log_height + (scores**2 + np.log(2 * np.pi)) / 2
+        inside = (self.edges[0] <= values) & (values <= self.edges[-1])
+        return scores, np.where(inside, log_slope, -np.inf)
+
+    def _bin(self, values: Array) -> Array:
+        return np.searchsorted(self.edges[1:-1], values)
+
+    def _cumulative(self) -> Array:
+        return np.append(0, self.masses.cumsum())

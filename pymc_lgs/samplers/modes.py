@@ -1,0 +1,150 @@
+"""The search for every mode that carries mass."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.samplers.newton import climb
+from pymc_lgs.samplers.profiles import extent, profile
+from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
+
+_NEGLIGIBLE_LOG_MASS = 15.0
+_MOST_MODES = 16
+_MOST_SWEEPS = 8
+_FARTHEST = 1e9
+
+
+def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
+    """Return the modes that carry mass, the heaviest first.
+
+    Ascents begin at the separate peaks of a wide scan, and then at any other peak on the axes
+    through each mode and its mirror images. Beyond two dimensions the scan is sparse, so a mode
+    can be missed, as it can by any local sampler.
+
+    Raises
+    ------
+    SamplerFailed
+        If no point has positive density, or there are too many modes.
+    """
+    modes = _ascend(target, *_scan(target, rng), known=[])
+    explored: set[bytes] = set()
+    for _ in range(_MOST_SWEEPS):
+        fresh = [mode for mode in modes if mode.point.tobytes() not in explored]
+        if not fresh:
+            break
+        explored.update(mode.point.tobytes() for mode in fresh)
+        starts = np.vstack([_other_peaks(target, mode) for mode in fresh])
+        modes = _ascend(target, starts, target.height(starts), known=modes)
+        if len(modes) > _MOST_MODES and not target.discrete.any():
+            raise SamplerFailed(f"the density has more than {_MOST_MODES} modes")
+        modes = modes[:_MOST_MODES]
+    return tuple(modes)
+
+
+def _ascend(target: Target, starts: Array, heights: Array, known: list[Mode]) -> list[Mode]:
+    """Climb in the continuous and the discrete coordinates by turns, and keep what has mass."""
+    profiled = {mode.point.tobytes(): mode for mode in known}
+    modes = known
+    for _ in range(_MOST_SWEEPS):
+        if not len(starts):
+            break
+        modes, moved = [], []
+        for mode in climb(target, starts, heights, known):
+            if mode.point.tobytes() not in profiled:
+                profiled[mode.point.tobytes()] = _best_integers(target, mode)
+            modes.append(profiled[mode.point.tobytes()])
+            moved.append(modes[-1].log_density > mode.log_density + 1e-6)
+        known = [mode for mode, again in zip(modes, moved) if not again]
+        starts = np.array([mode.point for mode in modes])[moved]
+        heights = np.array([mode.log_density for mode in modes])[moved]
+    modes = sorted(modes, key=lambda mode: -mode.log_mass)
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE_LOG_MASS]
+
+
+def _best_integers(target: Target, mode: Mode) -> Mode:
+    """Move each discrete coordinate in turn to the top of its profile."""
+    point, height, profiles = mode.point.copy(), mode.log_density, []
+    for axis in np.flatnonzero(target.discrete):
+        profiles.append(found := profile(target, point, axis))
+        best = found.log_density.argmax()
+        point[axis], height = found.positions[best], float(found.log_density[best])
+    return replace(mode, point=point, log_density=height, profiles=tuple(profiles))
+
+
+def _scan(target: Target, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Return the separate peaks of an even scan around the start, and their heights."""
+    size = len(target.start)
+    centre = _inside_support(target, rng) if target.discrete.any() else target.start
+    count = target.affordable(0.004, 48 if size <= 2 else 16, 128 if size == 1 else 256)
+    cube = _lattice(count, size, rng)
+    reach = {1: 30.0, 2: 12.0}.get(size, 3.0)
+    points = centre + np.sinh(np.arcsinh(reach) * (2 * cube - 1))
+    for axis in np.flatnonzero(target.discrete):
+        low, high = extent(target, centre, axis)
+        points[1:, axis] = np.floor(low + (high - low + 1) * cube[1:, axis])
+    heights = target.height(points)
+    if heights.max() == -np.inf:
+        points = _inside_support(target, rng)[None]
+        return points, target.height(points)
+
+    # A peak is a point that is far from every higher one.
+    order = np.argsort(-heights, kind="stable")[: np.isfinite(heights).sum()]
+    cube = cube[order]
+    squares = (cube**2).sum(axis=1)
+    gaps = squares[:, None] + squares - 2 * cube @ cube.T
+    isolation = np.where(np.tri(len(order), k=-1, dtype=bool), gaps, np.inf).min(axis=1)
+    peaks = order[isolation > min(2 * count ** (-1 / size), 0.28 * size**0.5) ** 2]
+    most = 8 if size <= 2 or target.discrete.any() else 4
+    peaks = peaks[: target.affordable(0.005 / size**2, 3 if size <= 2 else 1, most)]
+    return points[peaks], heights[peaks]
+
+
+def _lattice(count: int, size: int, rng: np.random.Generator) -> Array:
+    """Return well spread points in the unit cube, beginning with its centre."""
+    # The golden ratio and the plastic number give the most even lattices in 1 and 2 dimensions.
+    ratio = {1: 1.618033988749895, 2: 1.324717957244746}.get(size)
+    if ratio is None:
+        return np.vstack([np.full(size, 0.5), rng.random((count - 1, size))])
+    return (0.5 + np.outer(np.arange(count), ratio ** -np.arange(1.0, size + 1))) % 1
+
+
+def _inside_support(target: Target, rng: np.random.Generator) -> Array:
+    """Return a point of positive density, searching ever further from the start."""
+    size = len(target.start)
+    points = target.start[None]
+    for scale in np.geomspace(1, _FARTHEST, 28):
+        heights = target.height(points)
+        if heights.max() > -np.inf:
+            return target.rounded(points[heights.argmax()])
+        shape = (target.affordable(0.01, 32, 512), size)
+        points = target.start + scale ** rng.uniform(-0.2, 1.5, shape) * rng.normal(size=shape)
+    raise SamplerFailed("no point of positive density was found")
+
+
+def _other_peaks(target: Target, mode: Mode) -> Array:
+    """Return starts that may lead from this mode to another."""
+    size = len(mode.point)
+    axes = np.eye(size)[~target.discrete]
+    half = target.affordable(0.001 / size, 6, 40)
+    # Spaced for both a neighbouring bump and a location parameter whose data lie far away.
+    distances = 0.25 * (4 * _FARTHEST) ** (np.linspace(0, 1, half) ** 2)
+    lines = mode.point + np.concatenate([-distances[::-1], [0], distances])[:, None, None] * axes
+    flips = np.vstack([axes, axes.sum(axis=0), *(axes[i] + axes[:i] for i in range(len(axes)))])
+    mirrors = (mode.point - 2 * flips * mode.point)[: target.affordable(0.002, size + 1, 256)]
+
+    heights = target.height(np.vstack([mirrors, lines.reshape(-1, size)]))
+    mirrored, along = heights[: len(mirrors)], heights[len(mirrors) :].reshape(lines.shape[:2])
+    is_peak = (along[1:-1] > np.maximum(along[:-2], along[2:])) & (
+        np.minimum(along[:-2], along[2:]) > -np.inf
+    )
+    is_peak[half - 1] = False
+    peaks = lines[1:-1][is_peak][np.argsort(-along[1:-1][is_peak])[:4]]
+    starts = [peaks, mirrors[np.abs(mirrored - mode.log_density) < _NEGLIGIBLE_LOG_MASS]]
+
+    # Another value of an indicator may be likely only once the continuous coordinates follow.
+    for axis, found in zip(np.flatnonzero(target.discrete), mode.profiles):
+        values = found.positions[found.log_density > -np.inf]
+        if len(values) <= 8:
+            starts.append(np.where(np.arange(size) == axis, values[:, None], mode.point))
+    return np.vstack(starts)

@@ -1,0 +1,119 @@
+"""The proposal: around each mode, flexible margins joined by a mixture copula."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.samplers.margins import Histogram, Spline
+from pymc_lgs.samplers.mixture import StudentMixture
+from pymc_lgs.samplers.target import Mode
+from pymc_lgs.samplers.weights import effective_size, log_sum, normalized
+
+_GUARD_SHARE = 0.015
+_LEAST_SHARE = 0.1  # split among the modes whatever their mass, so that a light one is learnt too
+
+
+@dataclass(frozen=True)
+class Copula:
+    """A mixture over normal scores, mapped to each coordinate by its margin."""
+
+    margins: tuple[Spline | Histogram, ...]
+    mixture: StudentMixture
+
+    @classmethod
+    def laplace(cls, mode: Mode, discrete: Array, df: float, follow_profiles: bool) -> Self:
+        """Return a Student-t with the mode's curvature."""
+        size = len(discrete)
+        root = np.eye(size)
+        root[np.ix_(~discrete, ~discrete)] = 1.2 * mode.root
+        unit = np.array([0.0, 1.0])
+        margins: list[Spline | Histogram] = [Spline(x + unit, unit) for x in mode.point]
+        for axis, profile in zip(np.flatnonzero(discrete), mode.profiles):
+            if follow_profiles:
+                margins[axis] = Histogram.of(profile)
+            else:
+                near = profile.positions[profile.log_density > mode.log_density - 2]
+                root[axis, axis] = 1 + np.abs(near - mode.point[axis]).max(initial=0)
+        mixture = StudentMixture(np.ones(1), np.zeros((1, size)), root[None], np.array([df]))
+        return cls(tuple(margins), mixture)
+
+    def refit(self, points: Array, weights: Array, most: int, rng: np.random.Generator) -> Self:
+        """Return the fit to weighted points, with as many components as they support."""
+        size = len(points)
+        relevant = weights > 1e-3 / len(weights)
+        points, weights = points[:, relevant], weights[relevant] / weights[relevant].sum()
+        worth = effective_size(weights)
+        if worth < 5 + 2 * size:
+            return self
+        margins = tuple(m.refit(row, weights) for m, row in zip(self.margins, points))
+        # The few points far out in a heavy tail would otherwise set the scale of the bulk.
+        scores = np.array([m.to_normal(row)[0] for m, row in zip(margins, points)]).clip(-5, 5)
+        components = int(np.clip(worth / (8 * (size + 1) * (size + 2)), 1, most))
+        return type(self)(margins, StudentMixture.fit(scores, weights, components, rng))
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Return draws as columns."""
+        scores = self.mixture.draw(count, rng)
+        return np.array([margin.from_normal(row) for margin, row in zip(self.margins, scores)])
+
+    def log_density(self, points: Array) -> Array:
+        """Return the normalised log density at each column."""
+        scores, log_slopes = zip(*(m.to_normal(row) for m, row in zip(self.margins, points)))
+        return self.mixture.log_density(np.array(scores)) + sum(log_slopes)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A copula for each mode, and a Cauchy guard on each that adaptation cannot take away.
+
+    The guards have unbounded support, so nothing that the fits have missed is out of reach.
+    """
+
+    shares: Array
+    fits: tuple[Copula, ...]
+    guards: tuple[Copula, ...]
+
+    @classmethod
+    def around(cls, modes: Sequence[Mode], discrete: Array) -> Self:
+        """Return the first proposal, from the curvature at the modes."""
+        df = 3.0 + len(discrete) / 2
+        return cls(
+            _floored(normalized(np.array([mode.log_mass for mode in modes])), 0.5),
+            tuple(Copula.laplace(mode, discrete, df, follow_profiles=True) for mode in modes),
+            tuple(Copula.laplace(mode, discrete, 1.0, follow_profiles=False) for mode in modes),
+        )
+
+    def refit(self, points: Array, weights: Array, most: int, rng: np.random.Generator) -> Self:
+        """Return the fit to weighted points ``(n, d)``, with at most `most` components a mode."""
+        columns = np.ascontiguousarray(points.T)
+        owned = weights[None]
+        if len(self.fits) > 1:
+            log_terms = self._log_terms(columns)
+            owned = np.exp(log_terms - log_sum(log_terms)).reshape(2, len(self.fits), -1)
+            owned = owned.sum(axis=0) * weights + 1e-300
+        masses = owned.sum(axis=1)
+        fits = tuple(
+            fit.refit(columns, mine / mass, most, rng)
+            for fit, mine, mass in zip(self.fits, owned, masses)
+        )
+        return type(self)(_floored(masses / masses.sum(), _LEAST_SHARE), fits, self.guards)
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return independent points ``(count, d)``, in no random order, and their log density."""
+        counts = rng.multinomial(count, self._all_shares())
+        columns = np.hstack([c.draw(n, rng) for c, n in zip(self.fits + self.guards, counts)])
+        return columns.T, log_sum(self._log_terms(columns))
+
+    def _all_shares(self) -> Array:
+        return np.outer([1 - _GUARD_SHARE, _GUARD_SHARE], self.shares).ravel()
+
+    def _log_terms(self, columns: Array) -> Array:
+        log_densities = np.array([c.log_density(columns) for c in self.fits + self.guards])
+        return log_densities + np.log(self._all_shares())[:, None]
+
+
+def _floored(shares: Array, spread: float) -> Array:
+    return (1 - spread) * shares + spread / len(shares)
