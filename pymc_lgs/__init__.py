@@ -6,9 +6,17 @@ from typing import Any
 # Each name is imported on first use, so that `import pymc_lgs` costs nothing.
 _HOMES = {
     "Gaussian": "gaussian",
+    "LinearGaussianSystem": "systems.linear",
+    "LinearRegression": "systems.regression",
     "NotConjugateError": "errors",
     "TooLargeError": "errors",
     "UnidentifiedError": "errors",
+    "Validation": "validation.report",
+    "plot_band": "plots.band",
+    "plot_ellipses": "plots.ellipses",
+    "plot_prior_posterior": "plots.prior_posterior",
+    "plot_shrinkage": "plots.shrinkage",
+    "validate": "validation.validate",
 }
 
 __all__ = list(_HOMES)

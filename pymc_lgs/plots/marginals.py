@@ -1,0 +1,148 @@
+"""One view of a variable for the pictures, whether it is known exactly or through draws."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import arviz as az
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.errors import quoted
+from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.plots.labels import labelled
+
+type Curve = tuple[Array, Array]
+
+SAMPLE_DIMS = ("chain", "draw")
+
+
+def normal_curve(mean: float, sd: float) -> Curve:
+    """Return points along a normal density."""
+    if sd == 0:
+        return _spike(mean)
+    standard = np.linspace(-4, 4, 401)
+    return mean + sd * standard, stats.norm.pdf(standard) / sd
+
+
+def drawn_curve(draws: Array) -> Curve:
+    """Return points along the density of draws, without the far ends of a heavy tail."""
+    low, high = bulk(draws)
+    if low == high:
+        return _spike(low)
+    inside = (low <= draws) & (draws <= high)
+    grid, density, _ = az.kde(draws[inside].astype(float))
+    return grid, density * inside.mean()
+
+
+def bulk(draws: Array) -> tuple[float, float]:
+    """Return the range of draws that is worth showing."""
+    least, low, high, most = np.quantile(draws.astype(float), [0, 0.05, 0.95, 1])
+    reach = high - low
+    return (max(least, low - reach), min(most, high + reach)) if reach else (least, most)
+
+
+def _spike(position: float) -> Curve:
+    return np.full(2, position), np.arange(2.0)
+
+
+class Marginals(ABC):
+    """The distributions of one variable's elements, which are numbered in C order.
+
+    Attributes
+    ----------
+    mean : xarray.DataArray
+        Carries the variable's name, shape and labels.
+    """
+
+    mean: xr.DataArray
+
+    @abstractmethod
+    def interval(self, prob: float) -> Array:
+        """Return the lower and the upper ends of the central intervals, as two rows."""
+
+    @abstractmethod
+    def density(self, element: int) -> Curve:
+        """Return points along one element's density."""
+
+    @abstractmethod
+    def covariance(self, elements: Sequence[int]) -> Array:
+        """Return the covariance of a few elements."""
+
+
+class ExactMarginals(Marginals):
+    """The marginals of a Gaussian."""
+
+    def __init__(self, gaussian: Gaussian, name: str | None) -> None:
+        self.mean = labelled(gaussian.mean, name)
+        self._gaussian = gaussian
+
+    def interval(self, prob: float) -> Array:
+        """Return the lower and the upper ends of the central intervals, as two rows."""
+        reach = np.outer(stats.norm.interval(prob), np.ravel(self._gaussian.sd))
+        return np.ravel(self.mean) + reach
+
+    def density(self, element: int) -> Curve:
+        """Return points along one element's density."""
+        return normal_curve(np.ravel(self.mean)[element], np.ravel(self._gaussian.sd)[element])
+
+    def covariance(self, elements: Sequence[int]) -> Array:
+        """Return the covariance of a few elements."""
+        return self._gaussian.cov[np.ix_(elements, elements)]
+
+
+class DrawnMarginals(Marginals):
+    """The marginals of draws."""
+
+    def __init__(self, draws: xr.DataArray, name: str | None) -> None:
+        self.mean = labelled(draws.mean(SAMPLE_DIMS), name)
+        self._draws = draws.transpose(..., *SAMPLE_DIMS).values.reshape(self.mean.size, -1)
+
+    def interval(self, prob: float) -> Array:
+        """Return the lower and the upper ends of the central intervals, as two rows."""
+        return np.quantile(self._draws, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
+
+    def density(self, element: int) -> Curve:
+        """Return points along one element's density."""
+        return drawn_curve(self._draws[element])
+
+    def covariance(self, elements: Sequence[int]) -> Array:
+        """Return the covariance of a few elements."""
+        return np.cov(self._draws[list(elements)])
+
+
+def draws_in(tree: xr.DataTree, group: str = "posterior") -> xr.Dataset:
+    """Return a group of a DataTree, or its posterior where it lacks that group."""
+    for name in (group, "posterior"):
+        if name in tree.children:
+            return tree[name].to_dataset()
+    raise ValueError(f"The DataTree has no '{group}' group.")
+
+
+def variable_names(source: Any) -> list[str]:
+    """Return the variables of a Posterior or a DataTree, or the name of a single variable."""
+    if isinstance(source, xr.DataTree):
+        return [str(name) for name in draws_in(source).data_vars]
+    if isinstance(source, Gaussian | xr.DataArray):
+        return [str(labelled(source.mean if isinstance(source, Gaussian) else source).name)]
+    if not hasattr(source, "names"):
+        raise TypeError(
+            f"Expected a Gaussian, a Posterior or draws, and got a {type(source).__name__}."
+        )
+    return list(source.names)
+
+
+def marginals_of(source: Any, name: str | None = None, group: str = "posterior") -> Marginals:
+    """Return one variable of a Gaussian, a Posterior, a DataTree or a DataArray of draws."""
+    if isinstance(source, Gaussian):
+        return ExactMarginals(source, name)
+    if isinstance(source, xr.DataArray):
+        return DrawnMarginals(source, name)
+    if name is None:
+        name, *others = variable_names(source)
+        if others:
+            raise ValueError(f"Choose `var_name` among {quoted([name, *others])}.")
+    variables = draws_in(source, group) if isinstance(source, xr.DataTree) else source
+    return marginals_of(variables[name], name)

@@ -1,0 +1,157 @@
+"""Check a posterior against MCMC on the original model."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+import pymc_lgs as lgs
+from pymc_lgs.arrays import Seed
+from pymc_lgs.errors import quoted
+from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.plots.marginals import draws_in, variable_names
+from pymc_lgs.validation.elements import by_element
+from pymc_lgs.validation.report import Validation
+from pymc_lgs.validation.verdict import divergences, judge
+
+DRAWS = 2500
+CHAINS = 4
+TARGET_ACCEPT = 0.9
+# With this ESS, a mean off by 0.2 sd or an sd off by 15% is found nearly always.
+_WANTED_ESS = 2000
+_LONGEST_RERUN = 5 * DRAWS
+
+
+def validate(
+    model: pm.Model | None = None,
+    posterior: Any = None,
+    idata: xr.DataTree | None = None,
+    random_seed: Seed = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    **sample_kwargs: Any,
+) -> Validation:
+    """Compare a posterior with NUTS on the original model.
+
+    Means, sds, tail quantiles and dependence are compared in units of Monte Carlo error, against
+    a threshold that keeps false alarms below 1% however many comparisons there are.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default, the enclosing model. Not needed if `posterior` and `idata` are both given.
+    posterior : Posterior, Gaussian or xarray.DataTree, optional
+        What is checked: a result of `lgs.posterior`, of a builder or of `lgs.sample`. By default,
+        this library's answer for `model`.
+    idata : xarray.DataTree, optional
+        An MCMC trace of `model`. By default NUTS runs four chains of 2,500 draws, and runs once
+        more, longer or with smaller steps, if they mix slowly or diverge.
+    random_seed : int or numpy.random.Generator, optional
+        The same seed gives the same result.
+    var_names : str or sequence of str, optional
+        What to compare; by default, the free variables. For a Gaussian, the one variable that it
+        describes.
+    **sample_kwargs
+        Passed to `pm.sample`. Giving `draws` rules out the second run.
+
+    Returns
+    -------
+    Validation
+        Its `verdict` is "agree", "disagree" or "inconclusive", and `cause` says why.
+
+    Raises
+    ------
+    NotConjugateError
+        If no `posterior` is given and the model has no Gaussian part.
+    """
+    if posterior is None or idata is None:
+        model = pm.modelcontext(model)
+    if idata is not None:
+        _check_trace(idata, sample_kwargs)
+    rng = np.random.default_rng(random_seed)
+    if posterior is None:
+        posterior = _solve(model, rng)
+    names = _names_to_compare(model, posterior, var_names)
+    if idata is not None:
+        return judge(posterior, idata, names, rng)
+
+    check = judge(posterior, _run_nuts(model, names, rng, sample_kwargs), names, rng)
+    if "draws" not in sample_kwargs and (better := better_settings(check)):
+        check = judge(posterior, _run_nuts(model, names, rng, better | sample_kwargs), names, rng)
+    return check
+
+
+def better_settings(check: Validation) -> dict[str, Any]:
+    """Return the arguments of `pm.sample` that a second run needs, or none if the first will do."""
+    if check.table.empty:
+        return {}
+    settings: dict[str, Any] = {}
+    if check.verdict == "inconclusive" and divergences(check.idata).any():
+        settings["target_accept"] = 0.99
+    if (ess := by_element(check.table, "ess_mcmc").min()) < _WANTED_ESS:
+        settings["draws"] = int(min(1.5 * DRAWS * _WANTED_ESS / ess, _LONGEST_RERUN))
+    return settings
+
+
+def _check_trace(idata: xr.DataTree, sample_kwargs: dict[str, Any]) -> None:
+    if not isinstance(idata, xr.DataTree):
+        raise TypeError(
+            f"`idata` must be a DataTree from `pm.sample`, not a {type(idata).__name__}."
+        )
+    if sample_kwargs:
+        raise TypeError(
+            f"With `idata` nothing is sampled, so {sorted(sample_kwargs)} cannot apply."
+        )
+    if draws_in(idata).attrs.get("inference_library") == "pymc_lgs":
+        warnings.warn(
+            "`idata` was drawn by pymc_lgs, so it is no independent check. To have those draws "
+            "checked against NUTS, pass them as `posterior`.",
+            stacklevel=3,
+        )
+
+
+def _solve(model: pm.Model, rng: np.random.Generator) -> Any:
+    if lgs.analyze(model).kind != "conditional":
+        return lgs.posterior(model)
+    # These draws are cheap, and having twice as many leaves most of the error to NUTS.
+    seed = int(rng.integers(2**31))
+    return lgs.sample(2 * DRAWS, chains=CHAINS, model=model, random_seed=seed, progressbar=False)
+
+
+def _names_to_compare(
+    model: pm.Model | None, posterior: Any, var_names: str | Sequence[str] | None
+) -> list[str]:
+    own = variable_names(posterior)
+    free = own if model is None else [variable.name for variable in model.free_RVs]
+    if var_names is not None:
+        names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
+    elif isinstance(posterior, Gaussian) and (model is None or own[0] in model.named_vars):
+        names = own
+    else:
+        names = free
+    if not names:
+        raise ValueError("There are no variables to compare.")
+    if isinstance(posterior, Gaussian) and len(names) > 1:
+        raise ValueError("`posterior` is a single Gaussian: name its one variable in `var_names`.")
+    return names
+
+
+def _run_nuts(
+    model: pm.Model, names: Sequence[str], rng: np.random.Generator, settings: dict[str, Any]
+) -> xr.DataTree:
+    if unknown := [name for name in names if name not in model.named_vars]:
+        raise ValueError(f"`var_names` has variables that the model lacks: {quoted(unknown)}.")
+    defaults: dict[str, Any] = {
+        "draws": DRAWS,
+        "chains": CHAINS,
+        "compute_convergence_checks": False,
+    }
+    if not {"nuts", "step"} & settings.keys():
+        defaults["target_accept"] = TARGET_ACCEPT
+    # Deterministics that are not compared can be far larger than the model's free variables.
+    kept = list(dict.fromkeys([*names, *(variable.name for variable in model.free_RVs)]))
+    seed = int(rng.integers(2**31))
+    return pm.sample(model=model, var_names=kept, random_seed=seed, **(defaults | settings))

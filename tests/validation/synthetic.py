@@ -1,0 +1,45 @@
+"""Gaussians and autocorrelated chains with known answers, which cost no compilation."""
+
+import numpy as np
+import xarray as xr
+from scipy import signal
+
+from pymc_lgs.gaussian import Gaussian
+
+
+class DenseGaussian(Gaussian):
+    def __init__(self, mean, cov, layout=None):
+        super().__init__(np.asarray(mean, dtype=float), layout)
+        self._matrix = np.asarray(cov, dtype=float)
+        variances, directions = np.linalg.eigh(self._matrix)
+        self.root = directions * np.sqrt(np.where(variances > 1e-14 * variances[-1], variances, 0))
+
+    def _variances(self):
+        return np.diag(self._matrix)
+
+    def _covariance(self):
+        return self._matrix
+
+    def _deviations(self, count, rng):
+        return rng.standard_normal((count, len(self.root))) @ self.root.T
+
+
+def normal_chains(size, seed, draws=2500, chains=4, memory=0.5):
+    """Stationary AR(1) chains of standard normals, of shape (chain, draw, size)."""
+    noise = np.random.default_rng(seed).standard_normal((chains, draws, size))
+    noise[:, 1:] *= np.sqrt(1 - memory**2)
+    return signal.lfilter([1], [1, -memory], noise, axis=1)
+
+
+def chains_of(gaussian, seed, **options):
+    scores = normal_chains(len(gaussian.root), seed, **options)
+    draws = np.ravel(gaussian.mean) + scores @ gaussian.root.T
+    return draws.reshape(*draws.shape[:2], *gaussian.mean.shape)
+
+
+def tree(**variables):
+    arrays = {
+        name: (("chain", "draw", *(f"{name}_dim_{i}" for i in range(draws.ndim - 2))), draws)
+        for name, draws in variables.items()
+    }
+    return xr.DataTree.from_dict({"posterior": xr.Dataset(arrays)})
