@@ -1,0 +1,195 @@
+"""Plan a sparse Cholesky factorisation that NumPy can run on many matrices at once.
+
+The nodes are the latents and, last, the constant. Each level eliminates latents that are not
+neighbours, so that one array operation handles them all; on a chain this is cyclic reduction.
+What is too well connected for that is left to LAPACK, as a dense tail.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric.labels import distinct
+
+_SECONDS_PER_PAIR = 2e-9
+_SECONDS_PER_LEVEL = 2e-7
+_MOST_PAIRS = 2e7
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Level(NamedTuple):
+    """Pivots, the entries of their columns, and the products of pairs of those entries.
+
+    Numbers live in slots. The slot of a diagonal entry is the number of its node.
+    """
+
+    pivots: Array
+    slots: Array
+    """The slot of each entry."""
+    owner: Array
+    """The position in `pivots` of each entry's column."""
+    neighbour: Array
+    """The node of each entry's row."""
+    by_pivot: sparse.csr_array
+    """Sums entries by `owner`."""
+    left: Array
+    right: Array
+    """The positions of the two entries of each pair, ordered by the slot that they update."""
+    targets: Array
+    by_target: sparse.csr_array
+    """Sums pairs into the slots `targets`."""
+
+
+class Plan(NamedTuple):
+    """Levels, then a dense matrix over the nodes `tail`, which end with the constant."""
+
+    size: int
+    slot_count: int
+    levels: list[Level]
+    tail: Array
+    tail_slots: Array
+    tail_places: Array
+    """Where each of `tail_slots` lies in the lower triangle of the flattened tail."""
+
+    @property
+    def pairs(self) -> int:
+        """The number of multiplications in the levels."""
+        return sum(len(level.left) for level in self.levels)
+
+    @property
+    def cost(self) -> float:
+        """Roughly the seconds that one matrix of a batch takes."""
+        return _SECONDS_PER_PAIR * (self.pairs + 2 * self.slot_count) + dense_cost(len(self.tail))
+
+
+def dense_cost(order: int) -> float:
+    """Return roughly the seconds that one dense Cholesky factorisation takes."""
+    return 4e-9 * order**2 + 7e-12 * order**3
+
+
+def plan(size: int, row: Array, column: Array, dense: bool = False) -> tuple[Plan, Array] | None:
+    """Plan for the entries at ``(row, column)`` of a lower triangle of order ``size + 1``.
+
+    Parameters
+    ----------
+    size : int
+        The number of latents.
+    row, column : ndarray
+        The pattern. Places may repeat.
+    dense : bool
+        Whether to leave every node to the tail.
+
+    Returns
+    -------
+    tuple or None
+        The plan and the slot of each entry, or None if the plan would be too large to hold.
+    """
+    graph = _Graph(size)
+    slots = graph.slots_for(row, column)
+    levels, pairs = [], 0.0
+    while not dense:
+        degree = graph.degrees()
+        pivots = graph.cheap_independent_nodes(degree)
+        new_pairs = (degree[pivots] * (degree[pivots] + 1) / 2).sum()
+        order = int(graph.alive.sum())
+        saving = dense_cost(order) - dense_cost(order - len(pivots))
+        if saving < _SECONDS_PER_PAIR * new_pairs + _SECONDS_PER_LEVEL:
+            break
+        if (pairs := pairs + new_pairs) > _MOST_PAIRS:
+            return None
+        levels.append(graph.eliminate(pivots))
+    tail = np.flatnonzero(graph.alive)
+    rank = np.cumsum(graph.alive) - 1
+    places = [rank[tail] * (len(tail) + 1), rank[graph.high] * len(tail) + rank[graph.low]]
+    tail_slots = np.concatenate([tail, graph.slot])
+    return Plan(size, graph.slot_count, levels, tail, tail_slots, np.concatenate(places)), slots
+
+
+class _Graph:
+    """The entries below the diagonal, between nodes that are not yet eliminated."""
+
+    def __init__(self, size: int) -> None:
+        self.alive = np.ones(size + 1, bool)
+        self.slot_count = size + 1
+        self.high = self.low = self.slot = np.empty(0, np.intp)
+
+    def degrees(self) -> Array:
+        nodes = len(self.alive)
+        return np.bincount(self.high, minlength=nodes) + np.bincount(self.low, minlength=nodes)
+
+    def slots_for(self, high: Array, low: Array) -> Array:
+        """Return the slots of some places, and add the places that are new."""
+        slots, below, known = high.astype(np.intp), high != low, len(self.slot)
+        high, low = np.concatenate([self.high, high[below]]), np.concatenate([self.low, low[below]])
+        rank = np.cumsum(self.alive) - 1
+        example, label = distinct([rank[high], rank[low]])
+        slot = np.full(len(example), -1)
+        slot[label[:known]] = self.slot
+        first, self.slot_count = self.slot_count, self.slot_count + len(slot) - known
+        slot[slot < 0] = np.arange(first, self.slot_count)
+        self.high, self.low, self.slot = high[example], low[example], slot
+        slots[below] = slot[label[known:]]
+        return slots
+
+    def cheap_independent_nodes(self, degree: Array) -> Array:
+        """Return a maximal set of latents of low degree, no two of them neighbours."""
+        latents = np.flatnonzero(self.alive[:-1])
+        if not len(latents):
+            return latents
+        typical = np.partition(degree[latents], len(latents) // 2)[len(latents) // 2]
+        order = len(latents) + 1
+        affordable = (2 * (dense_cost(order) - dense_cost(order - 1)) / _SECONDS_PER_PAIR) ** 0.5
+        undecided = self.alive & (degree <= min(2 * typical, affordable))
+        undecided[-1] = False
+        # Ties go to every other node, which halves a chain, and then to a scrambled order.
+        rank = np.cumsum(self.alive)
+        priority = degree + (rank % 2 + rank * _GOLDEN_RATIO % 1) / 2
+        chosen, high, low = np.zeros_like(undecided), self.high, self.low
+        while undecided.any():
+            contested = undecided[high] & undecided[low]
+            high, low = high[contested], low[contested]
+            winner = undecided.copy()
+            winner[np.where(priority[high] < priority[low], low, high)] = False
+            chosen |= winner
+            undecided &= ~winner
+            undecided[high[winner[low]]] = undecided[low[winner[high]]] = False
+        return np.flatnonzero(chosen)
+
+    def eliminate(self, pivots: Array) -> Level:
+        self.alive[pivots] = False
+        kept = self.alive[self.high] & self.alive[self.low]
+        high, low, slots = self.high[~kept], self.low[~kept], self.slot[~kept]
+        self.high, self.low, self.slot = self.high[kept], self.low[kept], self.slot[kept]
+        neighbour = np.where(self.alive[high], high, low)
+        owner = np.searchsorted(pivots, high + low - neighbour)
+        order = np.argsort(owner * len(self.alive) + neighbour)
+        slots, owner, neighbour = slots[order], owner[order], neighbour[order]
+        by_pivot = _summing(owner, len(pivots))
+
+        # Each entry pairs with itself and with those before it in its column.
+        first = by_pivot.indptr[owner]
+        partners = np.arange(len(owner)) - first + 1
+        left = np.repeat(np.arange(len(owner)), partners)
+        right = np.arange(len(left)) - (np.cumsum(partners) - partners - first)[left]
+        updated = self.slots_for(neighbour[left], neighbour[right])
+        example, target = distinct([updated])
+        # A CSC to CSR conversion is a counting sort, which is faster than argsort.
+        every = np.arange(len(target) + 1)
+        by_target = sparse.csc_array(
+            (np.ones(len(target)), target, every), (len(example), len(target))
+        ).tocsr()
+        left, right = left[by_target.indices], right[by_target.indices]
+        by_target.indices[:] = every[:-1]
+        return Level(
+            pivots, slots, owner, neighbour, by_pivot, left, right, updated[example], by_target
+        )
+
+
+def _summing(group: Array, count: int) -> sparse.csr_array:
+    """Return the matrix that sums the runs of the sorted array `group`."""
+    starts = np.searchsorted(group, np.arange(count + 1))
+    return sparse.csr_array(
+        (np.ones(len(group)), np.arange(len(group)), starts), (count, len(group))
+    )

@@ -1,0 +1,147 @@
+"""Run a `Plan` on a batch of matrices."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric.elimination import Plan
+
+_LARGE = 1e300
+
+
+class Factor:
+    """Gaussians with the log densities ``-x @ M @ x / 2``, where ``x = append(z, 1)``.
+
+    The batch is the last axis of every argument and result, except for the dense tail. Results
+    are not finite for a matrix that is not positive definite in ``z``.
+
+    Parameters
+    ----------
+    plan : Plan
+        The order of elimination.
+    values : ndarray
+        The numbers of each ``M``, by slot. They are overwritten.
+    tail : ndarray, optional
+        Dense matrices over ``plan.tail`` to add to each ``M``. They are overwritten.
+
+    Attributes
+    ----------
+    log_normalizer : ndarray
+        The log of each density's integral.
+    """
+
+    def __init__(self, plan: Plan, values: Array, tail: Array | None = None) -> None:
+        self._plan = plan
+        self._variances, self._ratios = [], []
+        count, order = values.shape[1], len(plan.tail)
+        log_volume = np.full(count, plan.size * np.log(2 * np.pi))
+        for level in plan.levels:
+            variance = 1 / values.take(level.pivots, axis=0)
+            entries = values.take(level.slots, axis=0)
+            ratios = variance.take(level.owner, axis=0)
+            ratios *= entries
+            products = ratios.take(level.left, axis=0)
+            products *= entries.take(level.right, axis=0)
+            values[level.targets] -= level.by_target @ products
+            log_volume += np.einsum("ij->j", np.log(variance))
+            self._variances.append(variance)
+            self._ratios.append(ratios)
+        from_slots = values.take(plan.tail_slots, axis=0).T
+        if tail is None:
+            tail = np.zeros((count, order, order))
+            tail.reshape(count, -1)[:, plan.tail_places] = from_slots
+        else:
+            tail.reshape(count, -1)[:, plan.tail_places] += from_slots
+        # The last row of the root solves for the mean. Its own pivot may have either sign.
+        constant = tail[:, -1, -1].copy()
+        tail[:, -1, -1] = _LARGE
+        self._root = _cholesky(tail)
+        self._white_mean = -self._root[:, -1, :-1].T
+        pivots = np.einsum("bii->ib", self._root)[:-1]
+        log_volume += np.einsum("ij->j", self._white_mean**2 - 2 * np.log(pivots))
+        self.log_normalizer = (log_volume - constant) / 2
+
+    def draw(self, noise: Array, which: Array) -> Array:
+        """Turn column ``k`` of the standard normal `noise` into a draw from matrix ``which[k]``.
+
+        `noise` has a row for each node and is overwritten. `which` is sorted.
+        """
+        plan, latents = self._plan, self._plan.tail[:-1]
+        noise[latents] = self._unwhiten(self._white_mean[:, which] + noise[latents], which)
+        noise[-1] = 1.0
+        for level, variance, ratios in zip(plan.levels[::-1], *self._reversed()):
+            pulls = ratios.take(which, axis=1)
+            pulls *= noise.take(level.neighbour, axis=0)
+            own = np.sqrt(variance).take(which, axis=1)
+            own *= noise.take(level.pivots, axis=0)
+            noise[level.pivots] = own - level.by_pivot @ pulls
+        return noise[:-1]
+
+    def outer_point(self) -> Array:
+        """Return an ``x`` that steps one conditional sd away from 0 at every node.
+
+        As in LINPACK's condition estimator, the steps add up along a weakly held direction. So the
+        squares of ``x`` estimate the second moments, at the cost of one substitution.
+        """
+        plan, white = self._plan, self._white_mean
+        point = np.ones((plan.size + 1, white.shape[1]))
+        point[plan.tail[:-1]] = self._unwhiten(white + np.copysign(1.0, white))
+        for level, variance, ratios in zip(plan.levels[::-1], *self._reversed()):
+            pulls = point.take(level.neighbour, axis=0)
+            pulls *= ratios
+            pull = level.by_pivot @ pulls
+            point[level.pivots] = np.copysign(np.sqrt(variance), -pull) - pull
+        return point
+
+    def tail_moments(self) -> tuple[Array, Array]:
+        """Return the mean and the covariance over the tail's nodes, for the first matrix."""
+        root = self._root[0].copy()
+        root[-1, -1] = 1.0
+        inverse = lapack.dtrtri(root.T, overwrite_c=True)[0]
+        spread = inverse[:, :-1]
+        return inverse[:, -1], spread @ spread.T
+
+    def second_moments(self, mean: Array, covariance: Array) -> Array:
+        """Extend `tail_moments` to the expectation of ``outer(x, x)`` at every slot."""
+        plan = self._plan
+        moments = np.empty(plan.slot_count)
+        moments[plan.tail_slots] = (covariance + mean[:, None] * mean).take(plan.tail_places)
+        for level, variance, ratios in zip(plan.levels[::-1], *self._reversed()):
+            left, right, ratio = level.left, level.right, ratios[:, 0]
+            shared = np.repeat(moments[level.targets], np.diff(level.by_target.indptr))
+            column = ratio * moments[level.neighbour]
+            column -= np.bincount(left, shared * ratio[right], len(ratio))
+            column -= np.bincount(right, shared * ratio[left], len(ratio))
+            moments[level.slots] = column
+            moments[level.pivots] = variance[:, 0] - level.by_pivot @ (ratio * column)
+        return moments
+
+    def _reversed(self) -> tuple[list[Array], list[Array]]:
+        return self._variances[::-1], self._ratios[::-1]
+
+    def _unwhiten(self, white: Array, which: Array | None = None) -> Array:
+        """Solve with the transposed roots of the tail, in place."""
+        roots, order = self._root, len(white)
+        if order < 2 * len(roots):
+            # NumPy has no batched triangular solve, so loop over the shorter axis.
+            chosen = slice(None) if which is None else which
+            for k in reversed(range(order)):
+                row = roots[chosen, k, : k + 1].T
+                white[k] /= row[k]
+                white[:k] -= row[:k] * white[k]
+            return white
+        every = np.arange(len(roots) + 1)
+        bounds = every if which is None else np.searchsorted(which, every)
+        for root, start, end in zip(roots, bounds, bounds[1:]):
+            white[:, start:end] = lapack.dtrtrs(root[:-1].T, white[:, start:end], lda=order + 1)[0]
+        return white
+
+
+def _cholesky(matrices: Array) -> Array:
+    """Factor lower triangles, with NaN for those that are not positive definite."""
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        if len(matrices) == 1:
+            return np.full_like(matrices, np.nan)
+        return np.concatenate([_cholesky(half) for half in np.array_split(matrices, 2)])

@@ -1,0 +1,45 @@
+"""Join a fast route to the exact solver, which takes the points that the fast one declines."""
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric.basis import Basis
+from pymc_lgs.solvers.parametric.integrator import Integrator
+
+
+class Guarded(Integrator):
+    """Asks `fast`, which works in `basis`, and asks `exact` wherever the answer is NaN."""
+
+    def __init__(self, fast: Integrator, basis: Basis, exact: Integrator) -> None:
+        self.fast, self._basis, self._exact = fast, basis, exact
+        self._log_jacobian = basis.log_jacobian()
+        self.cost, self.gradient_cost, self.method = fast.cost, fast.gradient_cost, fast.method
+
+    def log_normalizer(self, coefficients: Array) -> Array:
+        """Return the log of the integral over ``z`` for each row of `coefficients`."""
+        result = self.fast.log_normalizer(coefficients) + self._log_jacobian
+        if (declined := np.isnan(result)).any():
+            result[declined] = self._exact.log_normalizer(coefficients[declined])
+        return result
+
+    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
+        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
+        draws = self._basis.restore(self.fast.draw(coefficients, repeats, rng))
+        return redraw_missing(draws, self._exact, coefficients, repeats, rng)
+
+    def gradient(self, coefficients: Array) -> tuple[float, Array]:
+        """Return the log normaliser and its gradient at one vector of coefficients."""
+        value, gradient = self.fast.gradient(coefficients)
+        if np.isnan(value):
+            return self._exact.gradient(coefficients)
+        return value + self._log_jacobian, gradient
+
+
+def redraw_missing(
+    draws: Array, route: Integrator, coefficients: Array, repeats: Array, rng: np.random.Generator
+) -> Array:
+    """Replace the rows of `draws` that are NaN by draws from `route`, in place."""
+    if (missing := np.isnan(draws[:, 0])).any():
+        point = np.repeat(np.arange(len(repeats)), repeats)[missing]
+        draws[missing] = route.draw(coefficients, np.bincount(point, minlength=len(repeats)), rng)
+    return draws

@@ -1,0 +1,117 @@
+"""Reduce a family to terms whose number does not depend on the number of rows."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric import monomials
+from pymc_lgs.solvers.parametric.extension import stays_dense
+from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
+from pymc_lgs.solvers.parametric.form import CONSTANT, CoefficientMatrix, Entries, Form
+from pymc_lgs.solvers.parametric.gram import Gram
+from pymc_lgs.solvers.parametric.labels import distinct
+from pymc_lgs.solvers.parametric.rows import block_rows, forms_of, rows_with_products
+
+_SECONDS_PER_TERM = 4e-9
+_SECONDS_PER_GRAM = 5e-4
+
+
+class Terms(NamedTuple):
+    """The lower triangle of ``M`` in a log density ``-x @ M @ x / 2``, with ``x = append(z, 1)``.
+
+    A term adds `value` times the product ``table[:, monomial]`` at ``(row, column)``.
+    """
+
+    row: Array
+    column: Array
+    value: Array
+    monomial: Array
+    table: Array
+    magnitude: Array
+    """For terms on the diagonal, the size of the numbers whose rounding `value` carries."""
+
+
+def terms_of(grams: list[Gram]) -> Terms:
+    """Add up the Gram matrices of several blocks."""
+    rows, columns, values, labels, tables = [], [], [], [], []
+    count = 0
+    for left, right, coefficient, i, j, value in grams:
+        first, second = left.column[i], right.column[j]
+        rows.append(np.maximum(first, second))
+        columns.append(np.minimum(first, second))
+        values.append(np.where(first == second, value, value / 2))
+        example, label = distinct([distinct(left.factors)[1][i], distinct(right.factors)[1][j]])
+        weight = np.full((1, len(example)), coefficient)
+        factors = [left.factors[:, i[example]], right.factors[:, j[example]], weight]
+        tables.append(np.concatenate(factors))
+        labels.append(label + count)
+        count += len(example)
+    table = monomials.joined(tables)
+    example, label = distinct(table)
+    row, column, value = map(np.concatenate, (rows, columns, values))
+    magnitude = np.abs(value) * (row == column)
+    return Terms(row, column, value, label[np.concatenate(labels)], table[:, example], magnitude)
+
+
+def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
+    """Return the blocks to reduce, the remainder among them, and those to evaluate densely."""
+    one = Form(1, Entries(np.zeros(1, int), np.full(1, CONSTANT), np.ones(1)))
+    reduced, direct = [], []
+    for block in (*family.blocks, FamilyBlock(family.remainder, -2.0, 0, one)):
+        if not _listed_terms(block):
+            reduced.append(block)
+            continue
+        dense = rows_with_products(block)
+        if not dense.all():
+            reduced.append(block_rows(block, ~dense))
+        for piece in _by_group(block_rows(block, dense)):
+            listing = _SECONDS_PER_TERM * _listed_terms(piece)
+            (direct if listing > direct_cost(piece, family.size) else reduced).append(piece)
+    return [block for block in reduced if block.residual.rows], direct
+
+
+def direct_cost(block: FamilyBlock, size: int) -> float:
+    """Return roughly the seconds that the Gram matrix of `block` takes when formed densely."""
+    return block.residual.rows * (size + 1) * (2e-9 + 2e-11 * size) + 2e-9 * size**2
+
+
+def _listed_terms(block: FamilyBlock) -> float:
+    """Count the terms that the elements of dense matrices would add if they had to be listed."""
+    return sum(_listed_in(form, block.coefficient) for form in forms_of(block))
+
+
+def _listed_in(form: Form, row_coefficient: int | Array) -> float:
+    total = 0.0
+    for product in form.products:
+        if stays_dense(product, row_coefficient):
+            inside = _listed_in(product.inner, 0)
+            # The matrix mixes the listed rows, so that all their entries meet.
+            total += inside * product.inner.rows
+        else:
+            total += len(product.select.row) * _entry_count(product.inner) ** 2 / 2
+    return total
+
+
+def _entry_count(form: Form) -> float:
+    return len(form.entries.row) + sum(
+        len(product.select.row) * _entry_count(product.inner) for product in form.products
+    )
+
+
+def _by_group(block: FamilyBlock) -> Iterator[FamilyBlock]:
+    """Split the rows by their coefficients, where groups are few and BLAS can then sum each."""
+    rows = block.residual.rows
+    keys = [np.broadcast_to(block.coefficient, rows)]
+    for form in forms_of(block):
+        for select, matrix, _ in form.products:
+            if not isinstance(matrix, CoefficientMatrix):
+                keys.append(np.zeros(rows, int))
+                keys[-1][select.row] = select.coefficient_ids()
+    example, group = distinct(keys)
+    few = len(example) <= rows / 10
+    if few and len(example) * _SECONDS_PER_GRAM < 10 * _SECONDS_PER_TERM * _listed_terms(block):
+        yield from (block_rows(block, group == each) for each in range(len(example)))
+    else:
+        yield block

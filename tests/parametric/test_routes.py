@@ -1,0 +1,112 @@
+"""Every route against the dense oracle."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from pymc_lgs.solvers.parametric import chunks
+from pymc_lgs.solvers.parametric.choose import integrator
+from pymc_lgs.solvers.parametric.pointwise import Pointwise
+from tests.parametric import families, oracle
+from tests.parametric.checks import assert_standard_normal, without_fallback
+
+SPARSE, DENSE = "batched sparse Cholesky", "batched dense Cholesky"
+MODELS = {
+    "regression": (families.regression, SPARSE),
+    "ridge": (families.shrinkage, SPARSE),
+    "centred ridge": (partial(families.shrinkage, centred=True), SPARSE),
+    "horseshoe": (partial(families.shrinkage, scales=20), DENSE),
+    "noise by group": (partial(families.noise_by_group, columns=30), DENSE),
+    "weights by group": (partial(families.noise_by_group, columns=30, in_weights=True), DENSE),
+    "noise by row": (partial(families.noise_by_group, rows=90, groups=90), DENSE),
+    "weights by row": (partial(families.noise_by_group, 90, 12, 90, in_weights=True), DENSE),
+    "narrow noise by row": (partial(families.noise_by_group, 90, 1, 90), DENSE),
+    "crossed": (families.crossed, SPARSE),
+    "centred crossed": (partial(families.crossed, centred=True), SPARSE),
+    "autoregression": (families.autoregression, SPARSE),
+    "lattice": (families.lattice, SPARSE),
+    "latent process": (families.gaussian_process, DENSE),
+    "marginal process": (partial(families.gaussian_process, marginal=True), DENSE),
+}
+CASES = {name: build for name, (build, _) in MODELS.items()}
+CASES |= {f"random {seed}": partial(families.random_family, seed) for seed in range(30)}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    return CASES[request.param]()
+
+
+@pytest.fixture(params=["fast", "pointwise"])
+def route(request, case, monkeypatch):
+    if request.param == "pointwise":
+        return Pointwise(case.family)
+    return without_fallback(integrator(*case), monkeypatch)
+
+
+def test_log_normalizer(case, route):
+    points = case.points(3)
+    expected = [oracle.answer(case.family, point).log_normalizer for point in points]
+    np.testing.assert_allclose(route.log_normalizer(points), expected, rtol=0, atol=1e-7)
+
+
+def test_gradient(case, route):
+    point, other = case.points(2)
+    direction = (other - point) / 10
+    value, gradient = route.gradient(point)
+    assert value == pytest.approx(oracle.answer(case.family, point).log_normalizer, abs=1e-7)
+    assert gradient @ direction == pytest.approx(
+        oracle.slope(case.family, point, direction, 1e-2), rel=1e-6, abs=1e-7
+    )
+    assert gradient[0] == 0
+
+
+def test_draws_follow_their_own_row(case, route):
+    points, repeats = case.points(4), np.array([1500, 0, 1, 1000])
+    draws = route.draw(points, repeats, np.random.default_rng(0))
+    assert draws.shape == (repeats.sum(), case.family.size)
+    pieces = np.split(draws, np.cumsum(repeats))
+    white = [oracle.answer(case.family, c).whiten(piece) for c, piece in zip(points, pieces)]
+    assert_standard_normal(np.concatenate(white))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_structure_selects_the_route(name):
+    build, method = MODELS[name]
+    route = integrator(*build())
+    assert route.method == method
+    assert 0 < route.cost < route.gradient_cost
+
+
+@pytest.mark.parametrize("name", ["regression", "horseshoe", "crossed", "latent process"])
+def test_a_long_batch_matches_single_rows_on_any_number_of_threads(name, monkeypatch):
+    case = CASES[name]()
+    route, points = integrator(*case), case.points(1500)
+    monkeypatch.setattr(chunks, "_WORTH_THREADS", 0)
+    results = []
+    for cores in (1, 3):
+        monkeypatch.setattr(chunks, "_cores", lambda cores=cores: cores)
+        draws = route.draw(points, np.arange(1500) % 3, np.random.default_rng(0))
+        results.append((route.log_normalizer(points), draws))
+    np.testing.assert_equal(*results)
+    single = [route.log_normalizer(point[None])[0] for point in points[::250]]
+    np.testing.assert_allclose(results[0][0][::250], single, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["horseshoe", "autoregression"])
+def test_many_points_with_few_draws_each(name):
+    case = CASES[name]()
+    points, repeats = case.points(3, spread=1.0), np.arange(1500) % 2 + 1
+    which = np.arange(1500) % 3
+    draws = integrator(*case).draw(points[which], repeats, np.random.default_rng(0))
+    for k, point in enumerate(points):
+        own = draws[np.repeat(which, repeats) == k]
+        assert_standard_normal(oracle.answer(case.family, point).whiten(own))
+
+
+def test_empty_batches():
+    case = families.crossed()
+    route, none = integrator(*case), case.points(0)
+    assert route.log_normalizer(none).shape == (0,)
+    assert route.draw(none, np.zeros(0, int), np.random.default_rng(0)).shape == (0, 191)
