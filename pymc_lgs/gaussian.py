@@ -165,3 +165,39 @@ class SolvedGaussian(Gaussian):
     def _deviations(self, count: int, rng: np.random.Generator) -> Array:
         noise = rng.standard_normal((count, self._matrix.shape[1])).T
         return (self._matrix @ self._solution.colour(noise)).T
+
+
+class IndependentGaussian(Gaussian):
+    """A Gaussian with a diagonal covariance."""
+
+    def __init__(self, mean: Array, variances: Array) -> None:
+        super().__init__(mean)
+        self._diagonal = variances
+
+    def _variances(self) -> Array:
+        return self._diagonal
+
+    def _covariance(self) -> Array:
+        return np.diag(self._diagonal)
+
+    def _deviations(self, count: int, rng: np.random.Generator) -> Array:
+        return rng.standard_normal((count, self._mean.size)) * np.sqrt(self._diagonal)
+
+
+class NoisyGaussian(Gaussian):
+    """A signal with independent noise of mean zero added to its last elements, or to all."""
+
+    def __init__(self, signal: Gaussian, noise: Gaussian) -> None:
+        super().__init__(signal._mean, signal._layout)
+        self._signal, self._noise = signal, noise
+        self._padding = (signal._mean.size - noise._mean.size, 0)
+
+    def _variances(self) -> Array:
+        return self._signal._variances() + np.pad(self._noise._variances(), self._padding)
+
+    def _covariance(self) -> Array:
+        return self._signal._covariance() + np.pad(self._noise._covariance(), self._padding)
+
+    def _deviations(self, count: int, rng: np.random.Generator) -> Array:
+        noise = np.pad(self._noise._deviations(count, rng), ((0, 0), self._padding))
+        return self._signal._deviations(count, rng) + noise

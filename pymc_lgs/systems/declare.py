@@ -1,0 +1,203 @@
+"""Declare priors and observations in a PyMC model, the way its users write them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.sparse
+import pytensor.tensor as pt
+from scipy import linalg, sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.solvers.problem import AffineMap
+from pymc_lgs.systems.inputs import Axis, is_symbolic
+from pymc_lgs.systems.prior import Prior
+from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, form_of
+
+
+class Scale(NamedTuple):
+    """A spread as PyMC takes it: `sigma` of a Normal, or `cov` or `tau` of an MvNormal."""
+
+    keyword: str
+    value: Any
+
+    @classmethod
+    def of(cls, spread: "Spread | Scale") -> "Scale":
+        """Convert a spread that has a density."""
+        if isinstance(spread, Scale):
+            return spread
+        if isinstance(spread, Diagonal):
+            return cls("sigma", np.sqrt(spread.variances))
+        return cls("cov" if isinstance(spread, Covariance) else "tau", spread.matrix)
+
+    @classmethod
+    def of_variable(cls, name: str, value: Any) -> "Scale":
+        """Convert a PyMC variable that was given for the argument `name`."""
+        form = form_of(name)
+        if value.ndim > (1 if form == "sd" else 2):
+            raise ValueError(f"`{name}` has too many dimensions: {value.ndim}.")
+        if value.ndim == 2:
+            return cls("cov" if form == "cov" else "tau", value)
+        if form == "sd":
+            return cls("sigma", value)
+        return cls("sigma", pt.sqrt(value) if form == "cov" else 1 / pt.sqrt(value))
+
+    def declare(self, name: str, mean: Any, **options: Any) -> Any:
+        """Add a normal variable to the model."""
+        family = pm.Normal if self.keyword == "sigma" else pm.MvNormal
+        return family(name, mu=mean, **{self.keyword: self.value}, **options)
+
+
+def enclosing_model() -> pm.Model:
+    """Return the model of the enclosing ``with`` block, or a new one."""
+    model = pm.Model.get_context(error_if_none=False)
+    return pm.Model() if model is None else model
+
+
+def check_parameters(given: Iterable[str], allowed: Iterable[str]) -> None:
+    """Raise a TypeError for a keyword that `to_pymc` does not take."""
+    if unknown := sorted(set(given) - set(allowed)):
+        raise TypeError(f"`to_pymc` takes {quoted(allowed, 12)}, but not {quoted(unknown)}.")
+
+
+def tensor_or_array(value: Any) -> Any:
+    """Join a list that holds PyMC variables into one variable, and leave all else as it is."""
+    if isinstance(value, list | tuple):
+        items = [tensor_or_array(item) for item in value]
+        if any(map(is_symbolic, items)):
+            return pt.stack([pt.as_tensor(item).astype(float) for item in items])
+    return value
+
+
+def add_dim(axis: Axis) -> str:
+    """Add an axis to the model's coords, and return the name that it got."""
+    model, dim = pm.modelcontext(None), axis.dim
+    # Another system, or the user, may have taken the name for other labels.
+    while dim in model.named_vars or (
+        dim in model.coords and model.coords[dim] != tuple(axis.coords)
+    ):
+        dim += "_"
+    model.add_coord(dim, axis.coords)
+    return dim
+
+
+def times(matrix: Any, vector: Any) -> Any:
+    """Multiply a PyMC vector by a dense, sparse or symbolic matrix."""
+    if not sparse.issparse(matrix):
+        return pt.dot(matrix, vector)
+    constant = pytensor.sparse.as_sparse_variable(sparse.csr_matrix(matrix))
+    return pytensor.sparse.structured_dot(constant, vector[:, None])[:, 0]
+
+
+def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Axis, dims: Any) -> Any:
+    """Declare latents whose mean and spread are given. `dims` is None for one scalar."""
+    if isinstance(spread, Diagonal) and not (regular := _is_regular(spread.variances)).all():
+        return _declare_irregular(name, mean, spread.variances, regular, axis, dims)
+    if isinstance(spread, Covariance) and (rank := spread.root.shape[1]) < axis.size:
+        raw = pm.Normal(f"{name}_raw", shape=rank)
+        return pm.Deterministic(name, mean + pt.dot(spread.root, raw), dims=dims)
+    if isinstance(spread, Precision) and (spread.root is None or spread.root.shape[1] < axis.size):
+        latents = pm.Flat(name, dims=dims)
+        _declare_penalty(name, latents - mean, spread.prior(np.zeros(axis.size), axis))
+        return latents
+    return Scale.of(spread).declare(name, mean, dims=dims)
+
+
+def declare_updated(name: str, prior: Prior, dims: Any) -> Any:
+    """Declare latents whose prior is an earlier posterior."""
+    size, latents = prior.size, prior.latents
+    if len(prior.blocks) == 1 and _log_normalizer(prior) is not None:
+        mean = latents(prior.solution.mean)
+        root = latents.matrix @ prior.solution.colour(np.eye(size))
+        if root.shape == (size, size) and root.any(axis=1).all():
+            lower = linalg.qr(root.T, mode="r")[0].T
+            lower *= np.sign(lower.diagonal())
+            if dims is None:
+                return pm.Normal(name, mean[0], lower[0, 0])
+            return pm.MvNormal(name, mu=mean, chol=lower, dims=dims)
+        value = mean + pt.dot(root, pm.Normal(f"{name}_raw", shape=size))
+        return pm.Deterministic(name, value if dims else value[0], dims=dims)
+    if prior.basis is None:
+        free = pm.Flat(name, dims=dims)
+        _declare_penalty(name, pt.atleast_1d(free), prior)
+        return free
+    free = pm.Flat(f"{name}_raw", shape=size)
+    _declare_penalty(name, free, prior)
+    return pm.Deterministic(name, _apply(latents, free), dims=dims)
+
+
+def declare_observed(mean: Any, noise: Scale, values: Array | None, dims: tuple[str, ...]) -> None:
+    """Declare ``"y"``. `values` has one axis for each of `dims`, and NaN where one is missing."""
+    if values is None:
+        noise.declare("y", mean, dims=dims or None)
+        return
+    seen = ~np.isnan(values)
+    if not seen.any():
+        return
+    if seen.all():
+        data = pm.Data("y_data", values, dims=dims or None)
+        # The length follows the mean, so that new covariates alone can be set for a prediction.
+        shape = mean.shape if mean.ndim == values.ndim > 0 else None
+        noise.declare("y", mean, observed=data, dims=dims or None, shape=shape)
+    elif noise.keyword == "sigma":
+        where = np.nonzero(seen)
+        mean, sd = (_select(part, seen.shape, where) for part in (mean, noise.value))
+        pm.Normal("y", mean, sd, observed=values[where])
+    else:
+        noise.declare("y", mean, observed=np.ma.masked_invalid(values), dims=dims)
+
+
+def _select(value: Any, shape: tuple[int, ...], where: tuple[Array, ...]) -> Any:
+    return pt.broadcast_to(value, shape)[where] if value.ndim else value
+
+
+def _is_regular(variances: Array) -> Array:
+    return (variances > 0) & np.isfinite(variances)
+
+
+def _declare_irregular(
+    name: str, mean: Any, variances: Array, regular: Array, axis: Axis, dims: Any
+) -> Any:
+    """Declare independent latents of which some are flat or fixed."""
+    if np.isinf(variances).all():
+        return pm.Flat(name, dims=dims)
+    variances = np.broadcast_to(variances, axis.size)
+    mean, proper = pt.broadcast_to(mean, (axis.size,)), np.flatnonzero(regular)
+    if variances.all():
+        latents = pm.Flat(name, dims=dims)
+        density = pm.Normal.dist(mean[proper], np.sqrt(variances[proper]))
+        pm.Potential(f"{name}_prior", pm.logp(density, latents[proper]))
+        return latents
+    if (flat := np.flatnonzero(np.isinf(variances))).size:
+        mean = mean[flat].set(pm.Flat(f"{name}_flat", shape=flat.size))
+    if proper.size:
+        raw = pm.Normal(f"{name}_raw", shape=proper.size)
+        mean = mean[proper].inc(np.sqrt(variances[proper]) * raw)
+    return pm.Deterministic(name, mean if dims else mean[0], dims=dims)
+
+
+def _declare_penalty(name: str, free: Any, prior: Prior) -> None:
+    """Add a prior's blocks as a Potential, normalised if the prior is proper."""
+    log_density = -(_log_normalizer(prior) or 0.0)
+    for residual, weights, partner in prior.blocks:
+        left = _apply(residual, free)
+        product = left**2 if partner is None else left * _apply(partner, free)
+        log_density -= 0.5 * (weights * product).sum()
+    pm.Potential(f"{name}_prior", log_density)
+
+
+def _log_normalizer(prior: Prior) -> float | None:
+    try:
+        return prior.solution.log_normalizer
+    except UnidentifiedError:
+        return None
+
+
+def _apply(view: AffineMap, vector: Any) -> Any:
+    products = (
+        times(values, vector if mixing is None else times(mixing, vector))
+        for values, mixing in view.matrix.parts
+    )
+    return sum(products, view.offset)
