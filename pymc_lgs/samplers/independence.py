@@ -1,30 +1,54 @@
 """Draws from a target, and its integral, by independent proposals evaluated in batches."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.samplers.kernel import Candidates
+from pymc_lgs.samplers.adaptation import Demand, sufficient_pool
+from pymc_lgs.samplers.failures import mass_at_failures
+from pymc_lgs.samplers.kernel import Candidates, holding_time
 from pymc_lgs.samplers.modes import find_mode
-from pymc_lgs.samplers.pool import Adaptation
+from pymc_lgs.samplers.pool import Pool
+from pymc_lgs.samplers.surrogate import Surrogate, worth_interpolating
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
-from pymc_lgs.samplers.weights import log_sum
+from pymc_lgs.samplers.weights import effective_size, log_sum, tail_index
 
 __all__ = ["Chains", "find_mode", "integrate", "sample"]
+
+_WARMUP = 15
+_LEAST_CANDIDATES = 2000  # fewer would leave the checks blind
+_LONGEST_HOLD = 2.4  # in the stickiest 5% of the mass, so tail ESS is at least 40% of the draws
+_INTERPOLATION_SHARE = 0.25  # of the Monte Carlo error
 
 
 @dataclass(frozen=True)
 class Chains:
-    """Markov chains."""
+    """Markov chains, and what the sampler found on the way.
+
+    Attributes
+    ----------
+    theta
+        The draws, ``(chains, draws, d)``.
+    log_density, accepted
+        The log density of each draw and whether the chain moved to it, ``(chains, draws)``.
+    failures
+        The number of proposals at which the density was NaN. They count as zero density.
+    failed_mass
+        The share of the mass that they would hold if they were like their neighbours. Above 0.001
+        they form an edge at which the posterior is cut off, which deserves a warning.
+    interpolation_error
+        The measured root mean square error of the log density, or None if it was not interpolated.
+    """
 
     theta: Array
     log_density: Array
     accepted: Array
-    failures: int = 0
-    failed_mass: float = 0.0
-    interpolation_error: float | None = None
+    failures: int
+    failed_mass: float
+    interpolation_error: float | None
 
 
 def sample(
@@ -35,24 +59,92 @@ def sample(
     rng: np.random.Generator,
     progress: Callable[[float], None] = lambda fraction: None,
 ) -> Chains:
-    """Draw chains."""
-    pool = Adaptation(target, modes, rng).run()
-    count = chains * (draws + 20)
-    if pool.efficiency < 0.05:
-        raise SamplerFailed("no proposal fits the density")
-    pool = pool.extended(target, int(1.5 * max(count, 1000) / pool.efficiency), rng)
-    candidates = Candidates.select(pool.log_weights, count, rng)
-    if candidates.holding_time(0.05) > 4:
-        raise SamplerFailed("the chains stick")
-    states, accepted = (a[:, 20:] for a in candidates.walk(chains, rng))
+    """Draw Markov chains from the target.
+
+    Parameters
+    ----------
+    target, modes
+        The density, and the result of `find_mode` on it.
+    draws, chains
+        The length and the number of the chains.
+    rng
+        The only source of variation in the result.
+    progress
+        Called with the fraction of the work done, which never decreases and ends at one.
+
+    Raises
+    ------
+    SamplerFailed
+        If no proposal is found on which the chains mix well.
+    """
+    length = max(draws + _WARMUP, -(-_LEAST_CANDIDATES // chains))
+    count = chains * length
+
+    def shortfall(pool: Pool) -> float:
+        supply = effective_size(pool.weights) / count
+        if supply < 1.05:
+            return 1.15 / supply
+        hold = holding_time(pool.weights, count, mass=0.05)
+        return 1.1 * hold / _LONGEST_HOLD if hold > _LONGEST_HOLD else 1.0
+
+    demand = Demand(shortfall, most=30 * count, error=count**-0.5, progress=progress)
+    pool, interpolation_error = _checked_pool(target, modes, demand, rng)
+    failed_mass = mass_at_failures(target, pool, rng)
+    states, accepted = Candidates.select(pool.log_weights, count, rng).walk(chains, rng)
+    states, accepted = states[:, length - draws :], accepted[:, length - draws :]
     progress(1.0)
-    return Chains(target.rounded(pool.points[states]), pool.log_density[states], accepted)
+    return Chains(
+        target.rounded(pool.points[states]),
+        pool.log_density[states],
+        accepted,
+        int(np.isnan(pool.log_density).sum()),
+        failed_mass,
+        interpolation_error,
+    )
 
 
 def integrate(
     target: Target, modes: Sequence[Mode], rng: np.random.Generator, tolerance: float = 0.01
 ) -> tuple[float, float]:
-    """Return the log integral and its standard error."""
-    pool = Adaptation(target, modes, rng).run().extended(target, 5000, rng)
-    error = np.sqrt((1 / pool.efficiency - 1) / len(pool))
+    """Return the log integral of the density, by importance sampling, and its standard error.
+
+    Discrete coordinates are summed over. The error is at most about `tolerance`.
+
+    Raises
+    ------
+    SamplerFailed
+        If the weights are too uneven for their standard error to be believed.
+    """
+
+    def variance(pool: Pool) -> float:
+        return (1 / pool.efficiency - 1) / len(pool)
+
+    def shortfall(pool: Pool) -> float:
+        lack = max(variance(pool) / tolerance**2, _LEAST_CANDIDATES / effective_size(pool.weights))
+        if lack > 1:
+            return 1.15 * lack
+        return 2.0 if tail_index(pool.weights) > 0.6 else 1.0
+
+    most = int(30 * max(tolerance**-2, _LEAST_CANDIDATES))
+    demand = Demand(shortfall, most, tolerance, progress=lambda fraction: None)
+    pool, interpolation_error = _checked_pool(target, modes, demand, rng)
+    mass_at_failures(target, pool, rng)
+    error = np.sqrt(variance(pool) + (interpolation_error or 0) ** 2)
     return float(log_sum(pool.log_weights) - np.log(len(pool))), float(error)
+
+
+def _checked_pool(
+    target: Target, modes: Sequence[Mode], demand: Demand, rng: np.random.Generator
+) -> tuple[Pool, float | None]:
+    """Return a pool that meets the demand, and its measured error if it was interpolated."""
+    if worth_interpolating(target):
+        tolerance = _INTERPOLATION_SHARE * demand.error
+        # Whatever goes wrong with the stand-in, the true density remains.
+        with suppress(SamplerFailed, np.linalg.LinAlgError):
+            surrogate = Surrogate(target, modes[0], tolerance, rng)
+            for _ in range(3):
+                pool = sufficient_pool(surrogate.target, modes, demand, rng)
+                error = surrogate.measure_error(pool, rng)
+                if error <= tolerance:
+                    return pool, error
+    return sufficient_pool(target, modes, demand, rng), None

@@ -31,15 +31,6 @@ class Candidates:
         indices = rng.permutation(order[:count])
         return cls(indices, np.maximum(log_weights[indices] - priority[order[count]], 0))
 
-    def holding_time(self, mass: float) -> float:
-        """Return the autocorrelation time within the stickiest region of this posterior mass.
-
-        It bounds the cost in effective draws for any event that is at least this likely.
-        """
-        excess = np.exp(np.sort(self.log_excess)[::-1] - self.log_excess.max())
-        stickiest = excess[: np.searchsorted(excess.cumsum(), mass * excess.sum()) + 1]
-        return float(2 * (stickiest @ stickiest) / stickiest.sum() / excess.mean() - 1)
-
     def walk(self, chains: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Return each chain's states, as indices into the pool, and whether each step moved."""
         log_excess = self.log_excess.reshape(chains, -1)
@@ -54,3 +45,17 @@ class Candidates:
         accepted = np.array(moved)
         states = np.maximum.accumulate(np.arange(len(accepted)) * accepted)
         return self.indices[states].reshape(chains, -1), accepted.reshape(chains, -1)
+
+
+def holding_time(weights: Array, count: int, mass: float) -> float:
+    """Return the autocorrelation time in the stickiest region of this mass, with `count` survivors.
+
+    It bounds the cost in effective draws of any event that is at least this likely. Being a
+    function of the weights alone, it judges the proposal and not the luck of one chain.
+    """
+    weights = np.sort(weights)[::-1]
+    above = weights.cumsum()
+    # The ceiling under which `count` points are expected to survive.
+    ceiling = ((1 - above + weights)[:count] / (count - np.arange(count))).min()
+    stickiest = weights[: np.searchsorted(above, mass) + 1]
+    return float(2 * np.average(np.maximum(stickiest / ceiling, 1), weights=stickiest) - 1)

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.samplers.target import Profile
 from pymc_lgs.samplers.weights import effective_size, normalized
+
+_OUTER_POINTS = 4
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,15 @@ class Spline:
 
     def refit(self, values: Array, weights: Array) -> Self:
         """Return the map through weighted quantiles, with as many knots as the sample supports."""
-        size = effective_size(weights)
-        reach = -ndtri(min(3 / size, 0.15))
-        scores = np.linspace(-reach, reach, int(np.clip(size ** (1 / 3), 3, 15)))
         order = values.argsort()
         ranks = weights[order].cumsum() - weights[order] / 2
+        # The knots go as far into each tail as there are points to place them by.
+        low, high = ndtri(
+            np.clip([ranks[_OUTER_POINTS], 1 - ranks[-1 - _OUTER_POINTS]], 2e-4, 0.15)
+        )
+        scores = np.linspace(
+            low, -high, int(np.clip(1.2 * effective_size(weights) ** (1 / 3), 3, 18))
+        )
         knots = np.interp(ndtr(scores), ranks, values[order])
         return type(self)(knots, scores) if np.diff(knots).min() > 0 else self
 
@@ -57,12 +62,11 @@ class Histogram:
     log_profile: Array
 
     @classmethod
-    def of(cls, profile: Profile) -> Self:
+    def of(cls, positions: Array, log_profile: Array) -> Self:
         """Return a flattened profile, which allows for other values of the other coordinates."""
-        positions = profile.positions
         inner = np.floor((positions[1:] + positions[:-1]) / 2) + 0.5
         edges = np.concatenate([[positions[0] - 0.5], inner, [positions[-1] + 0.5]])
-        drop = np.minimum(profile.log_density.max() - profile.log_density, 1e6)
+        drop = np.minimum(log_profile.max() - log_profile, 1e6)
         widths = np.diff(edges)
         masses = 0.1 * normalized(-2 * np.log1p(drop))
         masses += sum(0.45 * normalized(np.log(widths) - power * drop) for power in (1, 0.4))

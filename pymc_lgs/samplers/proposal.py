@@ -1,7 +1,7 @@
 """The proposal: around each mode, flexible margins joined by a mixture copula."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -18,8 +18,10 @@ _LEAST_SHARE = 0.1  # split among the modes whatever their mass, so that a light
 
 @dataclass(frozen=True)
 class Copula:
-    """A mixture over normal scores, mapped to each coordinate by its margin."""
+    """A mixture over normal scores, mapped by its margins to the coordinates of a mode's frame."""
 
+    centre: Array
+    frame: Array
     margins: tuple[Spline | Histogram, ...]
     mixture: StudentMixture
 
@@ -27,42 +29,47 @@ class Copula:
     def laplace(cls, mode: Mode, discrete: Array, df: float, follow_profiles: bool) -> Self:
         """Return a Student-t with the mode's curvature."""
         size = len(discrete)
-        root = np.eye(size)
-        root[np.ix_(~discrete, ~discrete)] = 1.2 * mode.root
+        frame, root, continuous = np.eye(size), np.eye(size), np.ix_(~discrete, ~discrete)
+        frame[continuous] = mode.frame()
+        root[continuous] = 1.2 * frame[continuous] @ mode.root
         unit = np.array([0.0, 1.0])
-        margins: list[Spline | Histogram] = [Spline(x + unit, unit) for x in mode.point]
+        margins: list[Spline | Histogram] = [Spline(unit, unit)] * size
         for axis, profile in zip(np.flatnonzero(discrete), mode.profiles):
+            offsets = profile.positions - mode.point[axis]
             if follow_profiles:
-                margins[axis] = Histogram.of(profile)
+                margins[axis] = Histogram.of(offsets, profile.log_density)
             else:
-                near = profile.positions[profile.log_density > mode.log_density - 2]
-                root[axis, axis] = 1 + np.abs(near - mode.point[axis]).max(initial=0)
+                near = offsets[profile.log_density >= profile.log_density.max() - 2]
+                root[axis, axis] = 1 + np.abs(near).max()
         mixture = StudentMixture(np.ones(1), np.zeros((1, size)), root[None], np.array([df]))
-        return cls(tuple(margins), mixture)
+        return cls(mode.point[:, None], frame, tuple(margins), mixture)
 
     def refit(self, points: Array, weights: Array, most: int, rng: np.random.Generator) -> Self:
         """Return the fit to weighted points, with as many components as they support."""
-        size = len(points)
-        relevant = weights > 1e-3 / len(weights)
-        points, weights = points[:, relevant], weights[relevant] / weights[relevant].sum()
-        worth = effective_size(weights)
+        size, worth = len(points), effective_size(weights)
         if worth < 5 + 2 * size:
             return self
-        margins = tuple(m.refit(row, weights) for m, row in zip(self.margins, points))
+        relevant = weights > 1e-4 / len(weights)
+        rows, weights = self.frame @ (points[:, relevant] - self.centre), weights[relevant]
+        margins = tuple(margin.refit(row, weights) for margin, row in zip(self.margins, rows))
         # The few points far out in a heavy tail would otherwise set the scale of the bulk.
-        scores = np.array([m.to_normal(row)[0] for m, row in zip(margins, points)]).clip(-5, 5)
+        scores = np.array([m.to_normal(row)[0] for m, row in zip(margins, rows)]).clip(-5, 5)
         components = int(np.clip(worth / (8 * (size + 1) * (size + 2)), 1, most))
-        return type(self)(margins, StudentMixture.fit(scores, weights, components, rng))
+        mixture = StudentMixture.fit(scores, weights / weights.sum(), components, rng)
+        return replace(self, margins=margins, mixture=mixture)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Return draws as columns."""
         scores = self.mixture.draw(count, rng)
-        return np.array([margin.from_normal(row) for margin, row in zip(self.margins, scores)])
+        rows = np.array([margin.from_normal(row) for margin, row in zip(self.margins, scores)])
+        return self.centre + np.linalg.inv(self.frame) @ rows
 
     def log_density(self, points: Array) -> Array:
         """Return the normalised log density at each column."""
-        scores, log_slopes = zip(*(m.to_normal(row) for m, row in zip(self.margins, points)))
-        return self.mixture.log_density(np.array(scores)) + sum(log_slopes)
+        rows = self.frame @ (points - self.centre)
+        scores, log_slopes = zip(*(m.to_normal(row) for m, row in zip(self.margins, rows)))
+        log_jacobian = sum(log_slopes) + np.linalg.slogdet(self.frame)[1]
+        return self.mixture.log_density(np.array(scores)) + log_jacobian
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 
+_NARROWEST_RIDGE = 0.4
+
 
 class SamplerFailed(RuntimeError):
     """The sampler's own checks show that it cannot do the job. The message is the reason."""
@@ -87,3 +89,12 @@ class Mode:
     def log_mass(self) -> float:
         """Laplace's estimate of the mass, up to a constant that all modes share."""
         return self.log_density + float(np.linalg.slogdet(self.root)[1])
+
+    def frame(self) -> Array:
+        """Return the matrix that standardises the continuous coordinates and widens any ridge.
+
+        It mixes coordinates only along a ridge, as skew and long tails belong to single ones.
+        """
+        sds = np.linalg.norm(self.root, axis=1)
+        axes, widths, _ = np.linalg.svd(self.root / sds[:, None])
+        return axes / np.minimum(widths / _NARROWEST_RIDGE, 1) @ axes.T / sds

@@ -1,0 +1,47 @@
+"""What to make of points at which the density could not be evaluated."""
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.samplers.pool import Pool
+from pymc_lgs.samplers.target import SamplerFailed, Target
+
+_NEGLIGIBLE_MASS = 1e-3
+_MOST_EXAMINED = 200
+
+
+def mass_at_failures(target: Target, pool: Pool, rng: np.random.Generator) -> float:
+    """Return the share of the mass that failed points would hold, were they like their neighbours.
+
+    Failed points count as zero density. That is harmless where this share is negligible, and it is
+    what the model means where they lie beyond an edge of the support, as under a square root.
+
+    Raises
+    ------
+    SamplerFailed
+        If they are holes inside the region that holds the mass.
+    """
+    failed = np.isnan(pool.log_density)
+    if not failed.any():
+        return 0.0
+    centre = pool.weights @ pool.points
+    spread = pool.weights @ np.abs(pool.points - centre) + 1e-300
+    lost = pool.points[rng.permutation(np.flatnonzero(failed))[:_MOST_EXAMINED]]
+    valid = rng.permutation(np.flatnonzero(~failed))[:4000]
+    neighbours = valid[_nearest((lost - centre) / spread, (pool.points[valid] - centre) / spread)]
+    imputed = pool.weights[neighbours] * failed.sum() / len(lost)
+    mass = float(imputed.sum() / (1 + imputed.sum()))
+    if mass > _NEGLIGIBLE_MASS:
+        # Beyond an edge, going further from the valid neighbour fails too.
+        suspects = rng.choice(len(lost), 32, p=imputed / imputed.sum())
+        inside = pool.points[neighbours[suspects]]
+        outward = (lost[suspects] - inside) / spread
+        outward *= spread / np.linalg.norm(outward, axis=1, keepdims=True)
+        beyond = lost[suspects] + np.array([0.5, 2.0])[:, None, None] * outward
+        if (target.height(beyond) > -np.inf).any(axis=0).mean() > 0.5:
+            raise SamplerFailed(f"the density cannot be evaluated on about {mass:.1%} of its mass")
+    return mass
+
+
+def _nearest(points: Array, others: Array) -> Array:
+    return ((others**2).sum(axis=1) - 2 * points @ others.T).argmin(axis=1)
