@@ -118,12 +118,12 @@ def crossed(rows=1500, users=150, items=40, centred=False, data=None):
     return case(size, [*priors, form(rows, (CONSTANT, y, 1), *effects)], [1, 2, 3.3])
 
 
-def autoregression(steps=150, level=0.0):
-    """The coefficients are 1 / sigma, 1 / sd and rho / sd."""
+def autoregression(steps=150, level=0.0, share=0.25):
+    """The coefficients are 1 / sigma, 1 / sd and one that multiplies a share of the lag."""
     rng = np.random.default_rng(0)
     y = level + np.cumsum(0.1 * rng.normal(size=steps)) + rng.normal(size=steps)
     step = np.arange(steps)
-    prior = form(steps - 1, (step[1:], 1.0, 2), (step[:-1], -0.75, 2), (step[:-1], -0.25, 3))
+    prior = form(steps - 1, (step[1:], 1.0, 2), (step[:-1], share - 1, 2), (step[:-1], -share, 3))
     return case(steps, [prior, form(steps, (CONSTANT, y, 1), (step, -1.0, 1))], [1, 10, 10])
 
 

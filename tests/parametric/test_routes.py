@@ -4,18 +4,23 @@ from functools import partial
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
-from pymc_lgs.solvers.parametric import chunks
+from pymc_lgs.solvers.parametric import chunks, gram
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.pointwise import Pointwise
 from tests.parametric import families, oracle
 from tests.parametric.checks import assert_standard_normal, without_fallback
 
 SPARSE, DENSE = "batched sparse Cholesky", "batched dense Cholesky"
+PENCIL, WIDE = "simultaneous diagonalisation", "Woodbury's identity"
 MODELS = {
-    "regression": (families.regression, SPARSE),
-    "ridge": (families.shrinkage, SPARSE),
-    "centred ridge": (partial(families.shrinkage, centred=True), SPARSE),
+    "regression": (families.regression, PENCIL),
+    "ridge": (families.shrinkage, PENCIL),
+    "centred ridge": (partial(families.shrinkage, centred=True), PENCIL),
+    "wide ridge": (partial(families.shrinkage, 20, 120), WIDE),
+    "wide centred ridge": (partial(families.shrinkage, 20, 120, 3, centred=True), WIDE),
+    "wide horseshoe": (partial(families.shrinkage, 20, 120, 120), WIDE),
     "horseshoe": (partial(families.shrinkage, scales=20), DENSE),
     "noise by group": (partial(families.noise_by_group, columns=30), DENSE),
     "weights by group": (partial(families.noise_by_group, columns=30, in_weights=True), DENSE),
@@ -38,10 +43,12 @@ def case(request):
     return CASES[request.param]()
 
 
-@pytest.fixture(params=["fast", "pointwise"])
+@pytest.fixture(params=["fast", "fast, summed in parts", "pointwise"])
 def route(request, case, monkeypatch):
     if request.param == "pointwise":
         return Pointwise(case.family)
+    if request.param != "fast":
+        monkeypatch.setattr(gram, "_DENSE_FLOATS", 0)
     return without_fallback(integrator(*case), monkeypatch)
 
 
@@ -79,22 +86,22 @@ def test_structure_selects_the_route(name):
     assert 0 < route.cost < route.gradient_cost
 
 
-@pytest.mark.parametrize("name", ["regression", "horseshoe", "crossed", "latent process"])
+@pytest.mark.parametrize("name", ["regression", "wide ridge", "crossed", "latent process"])
 def test_a_long_batch_matches_single_rows_on_any_number_of_threads(name, monkeypatch):
     case = CASES[name]()
     route, points = integrator(*case), case.points(1500)
     monkeypatch.setattr(chunks, "_WORTH_THREADS", 0)
     results = []
-    for cores in (1, 3):
-        monkeypatch.setattr(chunks, "_cores", lambda cores=cores: cores)
-        draws = route.draw(points, np.arange(1500) % 3, np.random.default_rng(0))
-        results.append((route.log_normalizer(points), draws))
+    for threads in (1, 3):
+        with threadpool_limits(threads):
+            draws = route.draw(points, np.arange(1500) % 3, np.random.default_rng(0))
+            results.append((route.log_normalizer(points), draws))
     np.testing.assert_equal(*results)
     single = [route.log_normalizer(point[None])[0] for point in points[::250]]
     np.testing.assert_allclose(results[0][0][::250], single, rtol=0, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["horseshoe", "autoregression"])
+@pytest.mark.parametrize("name", ["horseshoe", "wide ridge", "autoregression"])
 def test_many_points_with_few_draws_each(name):
     case = CASES[name]()
     points, repeats = case.points(3, spread=1.0), np.arange(1500) % 2 + 1

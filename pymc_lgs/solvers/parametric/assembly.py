@@ -4,13 +4,9 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.accuracy import EPSILON
 from pymc_lgs.solvers.parametric import monomials
 from pymc_lgs.solvers.parametric.reduction import Terms
-
-_EPSILON = np.finfo(float).eps
-
-TOLERANCE = 3e-6
-"""The largest estimated rounding error in a log normaliser that a fast route may return."""
 
 
 class Assembly:
@@ -58,7 +54,7 @@ def rounding_error(magnitudes: Array, squares: Array) -> Array:
     Rounding changes ``M[i, j]`` by about ``eps * sqrt(magnitudes[i] * magnitudes[j])``, and the
     normaliser by that times the expectation of ``x[i] * x[j]``.
     """
-    return _EPSILON * np.einsum("i...,i...->...", magnitudes, squares)
+    return EPSILON * np.einsum("i...,i...->...", magnitudes, squares)
 
 
 def _matrix(

@@ -6,21 +6,25 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.solvers.parametric import chunks, elimination
-from pymc_lgs.solvers.parametric.assembly import TOLERANCE
+from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.parametric import elimination
 from pymc_lgs.solvers.parametric.basis import Basis
 from pymc_lgs.solvers.parametric.batched import Batched
-from pymc_lgs.solvers.parametric.family import Family
+from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
+from pymc_lgs.solvers.parametric.fast import TOLERANCE
 from pymc_lgs.solvers.parametric.form import Form
 from pymc_lgs.solvers.parametric.gram import gram
 from pymc_lgs.solvers.parametric.guarded import Guarded
 from pymc_lgs.solvers.parametric.integrator import Integrator
+from pymc_lgs.solvers.parametric.nearby import Nearby
 from pymc_lgs.solvers.parametric.pencil import diagonalised
 from pymc_lgs.solvers.parametric.pointwise import Pointwise
-from pymc_lgs.solvers.parametric.reduction import split, terms_of
+from pymc_lgs.solvers.parametric.reduction import longest_row, split, terms_of
 from pymc_lgs.solvers.parametric.rows import forms_of
+from pymc_lgs.solvers.parametric.wide import Wide
 
 _COMFORTABLE = TOLERANCE / 100
+_LONGEST_ROW = 2500
 _LARGEST_TAIL = 6000
 _PENCIL_SIZES = range(8, 1500)
 _MOST_WHITENED_COLUMNS = 1500
@@ -31,7 +35,7 @@ class _Candidate(NamedTuple):
     route: Integrator
     basis: Basis
     error: float
-    """The estimated rounding error at the reference. NaN if the factorisation failed."""
+    """The estimated rounding error at the reference."""
 
 
 def integrator(family: Family, reference_coefficients: Array) -> Integrator:
@@ -45,39 +49,57 @@ def integrator(family: Family, reference_coefficients: Array) -> Integrator:
         A typical vector of coefficients, such as that at the posterior mode. It affects only
         speed: results are right at any coefficients.
     """
-    exact = Pointwise(family)
-    with np.errstate(all="ignore"), chunks.one_blas_thread():
-        best = _candidate(family, Basis(), reference_coefficients)
+    exact, reference = Pointwise(family), np.array(reference_coefficients, float)
+    with np.errstate(all="ignore"), blas.single_threaded():
+        best = _candidate(family, Basis(), reference)
         if best is None:
             return exact
-        if not best.error < _COMFORTABLE:
-            for basis in _better_bases(family, exact, reference_coefficients):
-                other = _candidate(basis.substituted(family), basis, reference_coefficients)
-                if other is not None and (other.error < best.error / 10 or np.isnan(best.error)):
-                    best = other
-                if best.error < _COMFORTABLE:
-                    break
+        for basis in _better_bases(family, exact, reference) if best.error > _COMFORTABLE else ():
+            other = _candidate(basis.substituted(family), basis, reference)
+            if other is not None and other.error < best.error / 10:
+                best = other
+            if best.error < _COMFORTABLE:
+                break
     route = Guarded(best.route, best.basis, exact)
     if best.error > TOLERANCE:
-        route.cost, route.gradient_cost = exact.cost, exact.gradient_cost
+        route.cost, route.gradient_cost, route.method = (
+            exact.cost,
+            exact.gradient_cost,
+            exact.method,
+        )
     return route
 
 
 def _candidate(family: Family, basis: Basis, reference: Array) -> _Candidate | None:
-    size = family.size
     reduced, direct = split(family)
+    wide = None if direct else Wide.of(reduced, family.size)
+    if wide is not None and (error := wide.error(reference)) < np.inf:
+        return _Candidate(wide, basis, error)
+    if max(map(longest_row, reduced)) > _LONGEST_ROW:
+        return None
+    return _batched(family.size, reduced, direct, basis, reference)
+
+
+def _batched(
+    size: int, reduced: list[FamilyBlock], direct: list[FamilyBlock], basis: Basis, reference: Array
+) -> _Candidate | None:
     grams = [gram(block, size) for block in reduced]
     terms = terms_of(grams)
-    planned = elimination.plan(size, terms.row, terms.column, dense=bool(direct))
-    if planned is None or (tail := len(planned[0].tail)) > _LARGEST_TAIL:
+    plan = elimination.plan(size, terms.row, terms.column, dense=bool(direct))
+    if plan is None or len(plan.tail) > _LARGEST_TAIL:
         return None
-    if not direct and tail > size / 2 and size in _PENCIL_SIZES:
-        pencil = diagonalised(terms, size, reference)
-        if pencil is not None:
-            terms, basis = pencil[0], basis.then(pencil[1])
-            planned = elimination.plan(size, terms.row, terms.column)
-    route = Batched(terms, *planned, direct)
-    return _Candidate(route, basis, route.factor(reference[None])[1][0])
+    mostly_dense = not direct and len(plan.tail) > size / 2 and size in _PENCIL_SIZES
+    if mostly_dense and (pencil := diagonalised(terms, size, reference)):
+        rotated, axes = pencil
+        if simpler := elimination.plan(size, rotated.row, rotated.column):
+            route = Batched(rotated, simpler, [])
+            route.method = "simultaneous diagonalisation"
+            return _Candidate(route, basis.then(axes), route.error(reference))
+    route = Batched(terms, plan, direct)
+    error = route.error(reference)
+    if direct or error > TOLERANCE:
+        return _Candidate(route, basis, error)
+    return _Candidate(Nearby(route, grams, terms, reference), basis, error)
 
 
 def _better_bases(family: Family, exact: Pointwise, reference: Array) -> Iterator[Basis]:

@@ -16,6 +16,8 @@ from pymc_lgs.solvers.parametric.labels import distinct
 _SECONDS_PER_PAIR = 2e-9
 _SECONDS_PER_LEVEL = 2e-7
 _MOST_PAIRS = 2e7
+_MOST_LATER_PAIRS = 3e6
+_LEAST_SAVING = 0.02
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -47,6 +49,8 @@ class Plan(NamedTuple):
 
     size: int
     slot_count: int
+    slots: Array
+    """The slot of each entry that the plan was made for."""
     levels: list[Level]
     tail: Array
     tail_slots: Array
@@ -69,7 +73,7 @@ def dense_cost(order: int) -> float:
     return 4e-9 * order**2 + 7e-12 * order**3
 
 
-def plan(size: int, row: Array, column: Array, dense: bool = False) -> tuple[Plan, Array] | None:
+def plan(size: int, row: Array, column: Array, dense: bool = False) -> Plan | None:
     """Plan for the entries at ``(row, column)`` of a lower triangle of order ``size + 1``.
 
     Parameters
@@ -83,28 +87,32 @@ def plan(size: int, row: Array, column: Array, dense: bool = False) -> tuple[Pla
 
     Returns
     -------
-    tuple or None
-        The plan and the slot of each entry, or None if the plan would be too large to hold.
+    Plan or None
+        None if the plan would be too large.
     """
     graph = _Graph(size)
     slots = graph.slots_for(row, column)
-    levels, pairs = [], 0.0
+    levels: list[Level] = []
+    pairs, most = 0.0, _MOST_PAIRS
     while not dense:
         degree = graph.degrees()
         pivots = graph.cheap_independent_nodes(degree)
         new_pairs = (degree[pivots] * (degree[pivots] + 1) / 2).sum()
         order = int(graph.alive.sum())
         saving = dense_cost(order) - dense_cost(order - len(pivots))
-        if saving < _SECONDS_PER_PAIR * new_pairs + _SECONDS_PER_LEVEL:
+        price = _SECONDS_PER_PAIR * new_pairs + _SECONDS_PER_LEVEL
+        if saving - price < _LEAST_SAVING * dense_cost(order):
             break
-        if (pairs := pairs + new_pairs) > _MOST_PAIRS:
+        if (pairs := pairs + new_pairs) > most:
             return None
+        # Much fill after the first level, as on a large grid, suits a supernodal factor better.
+        most = min(most, pairs + _MOST_LATER_PAIRS + 10 * size)
         levels.append(graph.eliminate(pivots))
     tail = np.flatnonzero(graph.alive)
     rank = np.cumsum(graph.alive) - 1
     places = [rank[tail] * (len(tail) + 1), rank[graph.high] * len(tail) + rank[graph.low]]
     tail_slots = np.concatenate([tail, graph.slot])
-    return Plan(size, graph.slot_count, levels, tail, tail_slots, np.concatenate(places)), slots
+    return Plan(size, graph.slot_count, slots, levels, tail, tail_slots, np.concatenate(places))
 
 
 class _Graph:
@@ -141,11 +149,18 @@ class _Graph:
         typical = np.partition(degree[latents], len(latents) // 2)[len(latents) // 2]
         order = len(latents) + 1
         affordable = (2 * (dense_cost(order) - dense_cost(order - 1)) / _SECONDS_PER_PAIR) ** 0.5
-        undecided = self.alive & (degree <= min(2 * typical, affordable))
+        longest = self._longest_run(latents)
+        # Taking a large variable whole leaves the others to the tail. Picking the lowest degrees
+        # from two crossed factors would instead join the rest of both.
+        whole = np.zeros_like(self.alive)
+        whole[longest] = (
+            3 * len(longest) > len(latents) and np.median(degree[longest]) <= 2 * typical
+        )
+        undecided = self.alive & (degree <= affordable) & (whole | (degree <= 2 * typical))
         undecided[-1] = False
         # Ties go to every other node, which halves a chain, and then to a scrambled order.
         rank = np.cumsum(self.alive)
-        priority = degree + (rank % 2 + rank * _GOLDEN_RATIO % 1) / 2
+        priority = degree * ~whole + (rank % 2 + rank * _GOLDEN_RATIO % 1) / 2
         chosen, high, low = np.zeros_like(undecided), self.high, self.low
         while undecided.any():
             contested = undecided[high] & undecided[low]
@@ -185,6 +200,14 @@ class _Graph:
         return Level(
             pivots, slots, owner, neighbour, by_pivot, left, right, updated[example], by_target
         )
+
+    def _longest_run(self, latents: Array) -> Array:
+        """Return the most consecutive `latents` among which none are neighbours."""
+        nearest = np.full(len(self.alive), -1)
+        np.maximum.at(nearest, self.high, self.low)
+        starts = np.searchsorted(latents, np.maximum.accumulate(nearest[latents]), side="right")
+        end = np.argmax(np.arange(len(latents)) - starts)
+        return latents[starts[end] : end + 1]
 
 
 def _summing(group: Array, count: int) -> sparse.csr_array:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.solvers.parametric.elimination import Plan
+from pymc_lgs.solvers.parametric.elimination import Level, Plan
 
 _LARGE = 1e300
 
@@ -28,11 +28,13 @@ class Factor:
     ----------
     log_normalizer : ndarray
         The log of each density's integral.
+    columns : list of tuple
+        Each level, the conditional variances of its pivots, and its entries divided by the pivots.
     """
 
     def __init__(self, plan: Plan, values: Array, tail: Array | None = None) -> None:
-        self._plan = plan
-        self._variances, self._ratios = [], []
+        self.plan = plan
+        self.columns: list[tuple[Level, Array, Array]] = []
         count, order = values.shape[1], len(plan.tail)
         log_volume = np.full(count, plan.size * np.log(2 * np.pi))
         for level in plan.levels:
@@ -44,8 +46,7 @@ class Factor:
             products *= entries.take(level.right, axis=0)
             values[level.targets] -= level.by_target @ products
             log_volume += np.einsum("ij->j", np.log(variance))
-            self._variances.append(variance)
-            self._ratios.append(ratios)
+            self.columns.append((level, variance, ratios))
         from_slots = values.take(plan.tail_slots, axis=0).T
         if tail is None:
             tail = np.zeros((count, order, order))
@@ -55,7 +56,7 @@ class Factor:
         # The last row of the root solves for the mean. Its own pivot may have either sign.
         constant = tail[:, -1, -1].copy()
         tail[:, -1, -1] = _LARGE
-        self._root = _cholesky(tail)
+        self._root = cholesky(tail)
         self._white_mean = -self._root[:, -1, :-1].T
         pivots = np.einsum("bii->ib", self._root)[:-1]
         log_volume += np.einsum("ij->j", self._white_mean**2 - 2 * np.log(pivots))
@@ -66,10 +67,10 @@ class Factor:
 
         `noise` has a row for each node and is overwritten. `which` is sorted.
         """
-        plan, latents = self._plan, self._plan.tail[:-1]
+        latents = self.plan.tail[:-1]
         noise[latents] = self._unwhiten(self._white_mean[:, which] + noise[latents], which)
         noise[-1] = 1.0
-        for level, variance, ratios in zip(plan.levels[::-1], *self._reversed()):
+        for level, variance, ratios in reversed(self.columns):
             pulls = ratios.take(which, axis=1)
             pulls *= noise.take(level.neighbour, axis=0)
             own = np.sqrt(variance).take(which, axis=1)
@@ -83,10 +84,10 @@ class Factor:
         As in LINPACK's condition estimator, the steps add up along a weakly held direction. So the
         squares of ``x`` estimate the second moments, at the cost of one substitution.
         """
-        plan, white = self._plan, self._white_mean
+        plan, white = self.plan, self._white_mean
         point = np.ones((plan.size + 1, white.shape[1]))
         point[plan.tail[:-1]] = self._unwhiten(white + np.copysign(1.0, white))
-        for level, variance, ratios in zip(plan.levels[::-1], *self._reversed()):
+        for level, variance, ratios in reversed(self.columns):
             pulls = point.take(level.neighbour, axis=0)
             pulls *= ratios
             pull = level.by_pivot @ pulls
@@ -94,19 +95,18 @@ class Factor:
         return point
 
     def tail_moments(self) -> tuple[Array, Array]:
-        """Return the mean and the covariance over the tail's nodes, for the first matrix."""
+        """Return the mean and a root of the covariance of the first matrix's tail."""
         root = self._root[0].copy()
         root[-1, -1] = 1.0
         inverse = lapack.dtrtri(root.T, overwrite_c=True)[0]
-        spread = inverse[:, :-1]
-        return inverse[:, -1], spread @ spread.T
+        return inverse[:, -1], inverse[:, :-1]
 
     def second_moments(self, mean: Array, covariance: Array) -> Array:
-        """Extend `tail_moments` to the expectation of ``outer(x, x)`` at every slot."""
-        plan = self._plan
+        """Extend the tail's moments to the expectation of ``outer(x, x)`` at every slot."""
+        plan = self.plan
         moments = np.empty(plan.slot_count)
         moments[plan.tail_slots] = (covariance + mean[:, None] * mean).take(plan.tail_places)
-        for level, variance, ratios in zip(plan.levels[::-1], *self._reversed()):
+        for level, variance, ratios in reversed(self.columns):
             left, right, ratio = level.left, level.right, ratios[:, 0]
             shared = np.repeat(moments[level.targets], np.diff(level.by_target.indptr))
             column = ratio * moments[level.neighbour]
@@ -115,9 +115,6 @@ class Factor:
             moments[level.slots] = column
             moments[level.pivots] = variance[:, 0] - level.by_pivot @ (ratio * column)
         return moments
-
-    def _reversed(self) -> tuple[list[Array], list[Array]]:
-        return self._variances[::-1], self._ratios[::-1]
 
     def _unwhiten(self, white: Array, which: Array | None = None) -> Array:
         """Solve with the transposed roots of the tail, in place."""
@@ -137,11 +134,11 @@ class Factor:
         return white
 
 
-def _cholesky(matrices: Array) -> Array:
+def cholesky(matrices: Array) -> Array:
     """Factor lower triangles, with NaN for those that are not positive definite."""
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
         if len(matrices) == 1:
             return np.full_like(matrices, np.nan)
-        return np.concatenate([_cholesky(half) for half in np.array_split(matrices, 2)])
+        return np.concatenate([cholesky(half) for half in np.array_split(matrices, 2)])

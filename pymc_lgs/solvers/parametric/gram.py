@@ -10,9 +10,11 @@ from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.parametric.dense_form import DenseForm
 from pymc_lgs.solvers.parametric.extension import Extension, extend, is_uniform
 from pymc_lgs.solvers.parametric.family import FamilyBlock
+from pymc_lgs.solvers.parametric.rows import columns_in
 
 _DENSE_FLOATS = 40_000
 _DENSE_FLOPS = 1e7
+_RUN = 256
 _ONE = np.ones(1)
 
 
@@ -29,6 +31,10 @@ class Gram(NamedTuple):
     i: Array
     j: Array
     value: Array
+    semidefinite: bool
+    """Whether the block is a sum of squares with no negative weight."""
+    drift: Array
+    """For each column of `left`, the relative error of its sums in units of eps."""
 
 
 def gram(block: FamilyBlock, size: int) -> Gram:
@@ -42,7 +48,9 @@ def gram(block: FamilyBlock, size: int) -> Gram:
         lower = i >= j
         i, j, value = i[lower], j[lower], value[lower]
         value[i != j] *= 2
-    return Gram(left, right, int(np.max(block.coefficient)) if uniform else 0, i, j, value)
+    coefficient = int(np.max(block.coefficient)) if uniform else 0
+    semidefinite = squares and bool(np.min(block.weights) >= 0)
+    return Gram(left, right, coefficient, i, j, value, semidefinite, _drift(left, size))
 
 
 def dense_matrix(extension: Extension) -> Array:
@@ -104,10 +112,24 @@ def _with_mixing(part: Part) -> tuple[Any, sparse.csr_array]:
     values, mixing = part
     if mixing is not None:
         return values, mixing
-    # A long sum of one rounded number drifts, whereas a count is exact.
-    largest = np.zeros(values.shape[1])
-    np.maximum.at(largest, values.indices, np.abs(values.data))
-    values.data = values.data / np.where(largest, largest, 1)[values.indices]
-    used = np.flatnonzero(largest)
-    starts = np.searchsorted(used, np.arange(len(largest) + 1))
-    return values, sparse.csr_array((largest[used], used, starts), (len(largest),) * 2)
+    # A long sum of one rounded number drifts. So cut each column into runs, and add those up.
+    by_column = values.tocsc()
+    runs = -(-np.diff(by_column.indptr) // _RUN)
+    column = np.repeat(np.arange(len(runs)), runs)
+    every = np.arange(len(column) + 1)
+    starts = by_column.indptr[column] + _RUN * (every[:-1] - (np.cumsum(runs) - runs)[column])
+    pieces = (by_column.data, by_column.indices, np.append(starts, by_column.nnz))
+    return (
+        sparse.csc_array(pieces, (values.shape[0], len(column))),
+        sparse.csr_array((np.ones(len(column)), column, every), (len(column), len(runs))),
+    )
+
+
+def _drift(extension: Extension, size: int) -> Array:
+    """Return how many roundings each column's sums may be off by, if all terms round alike."""
+    form, width = extension.form, len(extension.column)
+    terms = np.bincount(form.entries.column, minlength=width)
+    for product in form.products:
+        terms[columns_in(product.inner)] = form.rows
+    # The constant's columns hold responses, whose roundings differ and so average out.
+    return 1 + (extension.column < size) * np.minimum(terms, _RUN + terms / _RUN) / 16

@@ -9,7 +9,7 @@ from pymc_lgs.arrays import Array
 _LARGEST_KEY = 2**62
 
 
-def distinct(keys: Sequence[Array]) -> tuple[Array, Array]:
+def distinct(keys: Sequence[Array] | Array) -> tuple[Array, Array]:
     """Find the distinct tuples in equally long arrays of non-negative integers.
 
     Returns

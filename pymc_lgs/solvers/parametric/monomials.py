@@ -4,6 +4,7 @@ Coefficient 0 is 1, so it pads the products that have fewer factors than the tab
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def joined(tables: Sequence[Array]) -> Array:
         start += table.shape[1]
     # A sorting network: np.sort is slow on many short columns.
     for end in range(depth - 1, 0, -1):
-        for upper, lower in zip(result[:end], result[1:]):
+        for upper, lower in pairwise(result[: end + 1]):
             upper[:], lower[:] = np.maximum(upper, lower), np.minimum(upper, lower)
     return result[: max(result.any(axis=1).sum(), 1)]
 

@@ -20,7 +20,7 @@ def diagonalised(terms: Terms, size: int, reference: Array) -> tuple[Terms, Arra
     tuple or None
         The terms over ``d`` and the basis, where ``z = basis @ d``. None if there is no such basis.
     """
-    row, column, value, monomial, table, _ = terms
+    row, column, value, monomial, table, magnitude = terms
     latent = row < size
     pair = np.argsort(-np.bincount(monomial[latent], minlength=table.shape[1]), kind="stable")[:2]
     foreign = latent & ~np.isin(monomial, pair)
@@ -33,7 +33,8 @@ def diagonalised(terms: Terms, size: int, reference: Array) -> tuple[Terms, Arra
         return None
 
     scales = monomials.evaluate(table[:, pair], reference)
-    places = ((monomial[inside] != pair[0]) * count + rank[row[inside]]) * count
+    second = (monomial[inside] != pair[0]).astype(int)
+    places = (second * count + rank[row[inside]]) * count
     matrices = np.bincount(places + rank[column[inside]], value[inside], len(pair) * count**2)
     matrices = matrices.reshape(-1, count, count) * scales[:, None, None]
     total = matrices.sum(axis=0)
@@ -44,7 +45,8 @@ def diagonalised(terms: Terms, size: int, reference: Array) -> tuple[Terms, Arra
     except linalg.LinAlgError:
         return None
     # A share is known only to an absolute error, which grows with the total's condition.
-    rounding = np.abs(np.einsum("kii->ki", matrices)).sum(axis=0) @ vectors**2
+    magnitudes = magnitude[inside] * np.abs(scales)[second]
+    rounding = np.bincount(rank[row[inside]], magnitudes, count) @ vectors**2
     pieces = [
         (nodes, nodes, share / scale, np.full(count, each), rounding / abs(scale))
         for each, scale, share in zip(pair, scales, (shares, 1 - shares))
@@ -61,7 +63,7 @@ def diagonalised(terms: Terms, size: int, reference: Array) -> tuple[Terms, Arra
     pieces.append((high, low, border, far_monomial[example], np.zeros(len(border))))
 
     kept = ~inside & ~across
-    pieces.append((row[kept], column[kept], value[kept], monomial[kept], terms.magnitude[kept]))
+    pieces.append((row[kept], column[kept], value[kept], monomial[kept], magnitude[kept]))
     row, column, value, monomial, magnitude = map(np.concatenate, zip(*pieces))
     basis = np.eye(size)
     basis[np.ix_(nodes, nodes)] = vectors

@@ -57,7 +57,8 @@ class Pointwise(Integrator):
         draws = np.full((repeats.sum(), self._family.size), np.nan)
         for point, out in zip(coefficients, np.split(draws, np.cumsum(repeats))):
             if len(out) and (solution := self.solution(point)) is not None:
-                out[:] = solution.colour(rng.standard_normal(out.shape).T).T + solution.mean
+                noise = rng.standard_normal((self._family.size, len(out)))
+                out[:] = solution.colour(noise).T + solution.mean
         return draws
 
     def gradient(self, coefficients: Array) -> tuple[float, Array]:

@@ -12,7 +12,7 @@ from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
 from pymc_lgs.solvers.parametric.form import CONSTANT, CoefficientMatrix, Entries, Form
 from pymc_lgs.solvers.parametric.gram import Gram
 from pymc_lgs.solvers.parametric.labels import distinct
-from pymc_lgs.solvers.parametric.rows import block_rows, forms_of, rows_with_products
+from pymc_lgs.solvers.parametric.rows import block_rows, columns_in, forms_of, rows_with_products
 
 _SECONDS_PER_TERM = 4e-9
 _SECONDS_PER_GRAM = 5e-4
@@ -35,13 +35,14 @@ class Terms(NamedTuple):
 
 def terms_of(grams: list[Gram]) -> Terms:
     """Add up the Gram matrices of several blocks."""
-    rows, columns, values, labels, tables = [], [], [], [], []
+    rows, columns, values, magnitudes, labels, tables = [], [], [], [], [], []
     count = 0
-    for left, right, coefficient, i, j, value in grams:
+    for left, right, coefficient, i, j, value, _, drift in grams:
         first, second = left.column[i], right.column[j]
         rows.append(np.maximum(first, second))
         columns.append(np.minimum(first, second))
         values.append(np.where(first == second, value, value / 2))
+        magnitudes.append(np.abs(value) * drift[i] * (first == second))
         example, label = distinct([distinct(left.factors)[1][i], distinct(right.factors)[1][j]])
         weight = np.full((1, len(example)), coefficient)
         factors = [left.factors[:, i[example]], right.factors[:, j[example]], weight]
@@ -50,15 +51,15 @@ def terms_of(grams: list[Gram]) -> Terms:
         count += len(example)
     table = monomials.joined(tables)
     example, label = distinct(table)
-    row, column, value = map(np.concatenate, (rows, columns, values))
-    magnitude = np.abs(value) * (row == column)
+    row, column, value, magnitude = map(np.concatenate, (rows, columns, values, magnitudes))
     return Terms(row, column, value, label[np.concatenate(labels)], table[:, example], magnitude)
 
 
 def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
     """Return the blocks to reduce, the remainder among them, and those to evaluate densely."""
     one = Form(1, Entries(np.zeros(1, int), np.full(1, CONSTANT), np.ones(1)))
-    reduced, direct = [], []
+    reduced: list[FamilyBlock] = []
+    direct: list[FamilyBlock] = []
     for block in (*family.blocks, FamilyBlock(family.remainder, -2.0, 0, one)):
         if not _listed_terms(block):
             reduced.append(block)
@@ -74,7 +75,18 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
 
 def direct_cost(block: FamilyBlock, size: int) -> float:
     """Return roughly the seconds that the Gram matrix of `block` takes when formed densely."""
-    return block.residual.rows * (size + 1) * (2e-9 + 2e-11 * size) + 2e-9 * size**2
+    products = [product for form in forms_of(block) for product in form.products]
+    elements = sum(rows * columns for rows, columns in (each.matrix.shape for each in products))
+    return block.residual.rows * (size + 1) * (1e-9 + 1e-11 * size) + 1e-9 * (size**2 + elements)
+
+
+def longest_row(block: FamilyBlock) -> int:
+    """Return roughly the order of the largest dense square that `block` adds to the precision."""
+    return min(
+        int(np.bincount(form.entries.row[form.entries.column != CONSTANT], minlength=1).max())
+        + sum(len(columns_in(product.inner)) for product in form.products)
+        for form in forms_of(block)
+    )
 
 
 def _listed_terms(block: FamilyBlock) -> float:

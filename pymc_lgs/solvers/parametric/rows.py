@@ -1,4 +1,4 @@
-"""Split the blocks of a family by rows."""
+"""Inspect the blocks of a family, and split them by rows."""
 
 import numpy as np
 
@@ -10,6 +10,12 @@ from pymc_lgs.solvers.parametric.form import Entries, Form
 def forms_of(block: FamilyBlock) -> tuple[Form, ...]:
     """Return the residual, and the partner if there is one."""
     return (block.residual,) if block.partner is None else (block.residual, block.partner)
+
+
+def columns_in(form: Form) -> Array:
+    """Return the distinct columns of a form's entries, those inside its products included."""
+    inside = [columns_in(product.inner) for product in form.products]
+    return np.unique(np.concatenate([form.entries.column, *inside]))
 
 
 def rows_with_products(block: FamilyBlock) -> Array:

@@ -1,0 +1,102 @@
+"""What the routes that solve a chunk of points at a time have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.parametric import chunks
+from pymc_lgs.solvers.parametric.integrator import Integrator
+
+TOLERANCE = 3e-6
+"""The largest estimated rounding error in a log normaliser that a fast route returns."""
+
+_SECONDS_PER_NORMAL = 1e-8
+
+
+class Chunk(NamedTuple):
+    """The Gaussians of several points."""
+
+    log_normalizer: Array
+    error: Array
+    """An estimate of the rounding error in each log normaliser. NaN if there is none."""
+    draw: Callable[[Array, np.random.Generator], Array]
+    """Takes sorted numbers of points, and returns a draw for each as a row."""
+
+
+class FastRoute(Integrator):
+    """A route whose results are also NaN wherever rounding might have spoilt them.
+
+    Attributes
+    ----------
+    size : int
+        The number of latents.
+    floats : int
+        The size, per point, of the largest array that `solve` makes.
+    fewest : int
+        The fewest points that make an efficient chunk.
+    """
+
+    size: int
+    floats: int
+    fewest: int
+
+    @abstractmethod
+    def solve(self, coefficients: Array) -> Chunk:
+        """Solve the problem for each row of `coefficients`."""
+
+    @abstractmethod
+    def differentiate(self, coefficients: Array) -> tuple[float, float, Array]:
+        """Return the log normaliser, its estimated error and its gradient at one point."""
+
+    def log_normalizer(self, coefficients: Array) -> Array:
+        """Return the log of the integral over ``z`` for each row of `coefficients`."""
+        result = np.empty(len(coefficients))
+
+        def work(rows: slice) -> None:
+            values, error, _ = self.solve(coefficients[rows])
+            result[rows] = np.where(_trusted(values, error), values, np.nan)
+
+        jobs = chunks.slices(len(result), self.floats, self.fewest)
+        chunks.run(work, jobs, self.cost * len(result))
+        return result
+
+    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
+        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
+        result = np.empty((repeats.sum(), self.size))
+        used = np.flatnonzero(repeats)
+        starts = np.append(0, np.cumsum(repeats[used]))
+
+        def work(rows: slice, rng: np.random.Generator) -> None:
+            values, error, draw = self.solve(coefficients[used[rows]])
+            which = np.repeat(np.arange(len(values)), repeats[used[rows]])
+            out = result[starts[rows.start] : starts[rows.stop]]
+            for part in chunks.slices(len(which), self.size, 64):
+                out[part] = draw(which[part], rng)
+            out[~_trusted(values, error)[which]] = np.nan
+
+        jobs = chunks.slices(len(used), self.floats, self.fewest)
+        seconds = self.cost * len(used) + _SECONDS_PER_NORMAL * result.size
+        chunks.run_random(work, jobs, seconds, rng)
+        return result
+
+    def gradient(self, coefficients: Array) -> tuple[float, Array]:
+        """Return the log normaliser and its gradient at one vector of coefficients."""
+        with np.errstate(all="ignore"), blas.threads_for(self.floats**1.5):
+            value, error, gradient = self.differentiate(coefficients)
+        if not _trusted(value, error):
+            return np.nan, np.full(len(coefficients), np.nan)
+        gradient[0] = 0.0
+        return float(value), gradient
+
+    def error(self, coefficients: Array) -> float:
+        """Estimate the rounding error at one point. It is infinite if there is no solution."""
+        values, error, _ = self.solve(coefficients[None])
+        return float(error[0]) if np.isfinite(values + error).all() else np.inf
+
+
+def _trusted(values: Array | float, error: Array | float) -> Array:
+    return np.isfinite(values) & (error < TOLERANCE)
