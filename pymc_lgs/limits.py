@@ -1,16 +1,60 @@
 """Refuse requests that cannot fit in memory."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
 from pymc_lgs.errors import TooLargeError
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+# By controller (none in version 2): the limit, the usage, and the cache that can be reclaimed.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def available_bytes() -> int:
-    """Return the memory that this process may still take."""
+    """Return the memory that this process may still take.
+
+    It is the least that the machine, the limit on address space and any control group allow.
+    """
     import psutil
 
-    return psutil.virtual_memory().available
+    room = [psutil.virtual_memory().available, *_cgroup_room()]
+    if sys.platform != "win32":
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit != resource.RLIM_INFINITY:
+            room.append(limit - psutil.Process().memory_info().vms)
+    return max(min(room), 0)
 
 
-def require_memory(floats: float, what: str, instead: str) -> None:
+def _cgroup_room() -> Iterator[int]:
+    """Yield what is left under the cap of each control group that holds this process."""
+    try:
+        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controller, path in memberships:
+        if controller not in _CGROUP_FILES:
+            continue
+        *files, cache = _CGROUP_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = _CGROUPS / controller / group
+            # A group that is hidden has no files, and one without a cap holds the word "max".
+            with suppress(OSError, ValueError):
+                limit, usage = (int((folder / name).read_text()) for name in files)
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield limit - usage + int(counts.get(cache, 0))
+
+
+def require_memory(floats: float, what: str, instead: str, available: int | None = None) -> None:
     """Raise `TooLargeError` unless `floats` float64 numbers fit in memory.
 
     Parameters
@@ -21,9 +65,15 @@ def require_memory(floats: float, what: str, instead: str) -> None:
         What they are for, as the subject of a sentence.
     instead : str
         A sentence that gives the alternative.
+    available : int, optional
+        The result of `available_bytes`, if the caller has already acted on it.
     """
-    needed = 8 * floats
-    if needed > 2**27 and needed > (available := available_bytes()):
+    needed = 8 * float(floats)
+    if available is None:
+        if needed <= 2**27:
+            return
+        available = available_bytes()
+    if needed > available:
         raise TooLargeError(
             f"{what} needs {needed / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB are available. "
             f"{instead}"

@@ -1,54 +1,131 @@
-"""Solve a problem by the factorisation that suits its structure."""
+"""Solve a problem by the fastest factorisation that suits its structure and keeps eight digits."""
+
+from contextlib import suppress
 
 import numpy as np
-from scipy import linalg
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.errors import UnidentifiedError, quoted
-from pymc_lgs.solvers.linear_map import LinearMap
+from pymc_lgs.solvers import blas, mode
+from pymc_lgs.solvers.accuracy import (
+    EPSILON,
+    TOLERANCE,
+    UNRESOLVED,
+    inflation,
+    is_accurate,
+    is_sum_of_squares,
+    require_identified,
+)
+from pymc_lgs.solvers.banded import banded_factor
+from pymc_lgs.solvers.dense import DenseFactor, require_dense_memory
+from pymc_lgs.solvers.extended import ExtendedFactor
+from pymc_lgs.solvers.factor import BreakdownError, Factor
+from pymc_lgs.solvers.low_rank import updated_factor
+from pymc_lgs.solvers.normal_equations import add_pairs, normal_equations
 from pymc_lgs.solvers.problem import Problem
 from pymc_lgs.solvers.solution import Solution
+from pymc_lgs.solvers.sparse_precision import (
+    SparseMatrix,
+    SparsePrecision,
+    is_dense,
+    sparse_precision,
+)
+
+# Up to these sizes a dense factorisation is quicker than looking for structure, and than
+# loading compiled kernels.
+_ALWAYS_DENSE = 250
+_NEVER_COMPILED = 2000
+
+# A band is inverted by a loop, which in plain Python beats the dense inverse only if it is narrow.
+_NARROW_BAND = 6
+_WIDEST_BAND = 32
+
+_CHEAP_QR_FLOPS = 1e10
 
 
 def solve(problem: Problem) -> Solution:
-    """Return the Gaussian that `problem` defines."""
-    return _Dense(problem)
+    """Return the Gaussian that a problem defines.
+
+    Raises
+    ------
+    UnidentifiedError
+        If the precision is not positive definite, or too close to singular to resolve.
+    TooLargeError
+        If the factorisation would not fit in memory.
+    FloatingPointError
+        If the problem holds a number that is not finite.
+    """
+    # Overflow and NaN are found in the results, where they can be told apart.
+    with np.errstate(all="ignore"):
+        dense = problem.size <= _ALWAYS_DENSE or is_dense(problem)
+        if not dense:
+            precision = sparse_precision(problem)
+            with suppress(BreakdownError):
+                return by_sparse_cholesky(problem, precision)
+            dense = precision.update is not None
+        if dense:
+            with suppress(BreakdownError):
+                return by_dense_cholesky(problem)
+        rows = sum(block.residual.matrix.shape[0] for block in problem.blocks)
+        if is_sum_of_squares(problem) and (dense or rows * problem.size**2 < _CHEAP_QR_FLOPS):
+            with suppress(BreakdownError):
+                return by_qr(problem)
+        return by_extended_cholesky(problem)
 
 
-class _Dense(Solution):
-    method = "dense Cholesky"
+def by_dense_cholesky(problem: Problem) -> Solution:
+    """Solve through the dense precision, or raise `BreakdownError`."""
+    equations = normal_equations(problem)
+    factor = DenseFactor.cholesky(equations.precision)
+    if not is_accurate(problem, factor, equations.rounding):
+        raise BreakdownError
+    return mode.from_normal_equations(problem, factor, equations)
 
-    def __init__(self, problem: Problem) -> None:
-        size = problem.size
-        precision = np.zeros((size, size))
-        shift = np.zeros(size) if problem.linear is None else problem.linear.astype(float)
-        for residual, weights, partner in problem.blocks:
-            other = partner or residual
-            left, right = residual.matrix.toarray().T * weights, other.matrix.toarray()
-            precision += left @ right
-            shift -= (left @ other.offset + (weights * residual.offset) @ right) / 2
-        precision = (precision + precision.T) / 2
-        if not np.isfinite(precision.sum() + shift.sum() + problem.constant):
-            raise FloatingPointError("The problem holds a number that is not finite.")
-        try:
-            root = linalg.cholesky(precision)
-        except linalg.LinAlgError:
-            names = quoted(problem.name_columns(np.arange(size)))
-            raise UnidentifiedError(f"The model does not identify {names}.") from None
-        self._root = linalg.solve_triangular(root, np.eye(size))
-        self.mean = self.solve(shift)
-        volume = np.log(np.sqrt(2 * np.pi) / np.diag(root)).sum()
-        self.log_normalizer = problem.log_density(self.mean) + float(volume)
 
-    def variances(self, rows: LinearMap) -> Array:
-        return ((rows @ self._root) ** 2).sum(axis=1)
+def by_sparse_cholesky(problem: Problem, precision: SparsePrecision) -> Solution:
+    """Solve through a sparse precision and its low-rank update, or raise `BreakdownError`."""
+    matrix, update, rounding = precision
+    magnitude = rounding.magnitude
+    if update is None:
+        factor = _sparse_factor(matrix)
+    elif 2 * len(update.rows) > problem.size:
+        raise BreakdownError
+    else:
+        factor, pins = updated_factor(matrix, update, _sparse_factor)
+        rounding = rounding._replace(magnitude=magnitude + pins)
+        magnitude = magnitude + update.magnitude
+    # What remains streams through memory, and threads would only wait for each other.
+    with blas.single_threaded():
+        if not is_accurate(problem, factor, rounding):
+            raise BreakdownError
+        return mode.refined(problem, factor, magnitude)
 
-    def covariance(self, rows: LinearMap) -> Array:
-        root = rows @ self._root
-        return root @ root.T
 
-    def solve(self, columns: Array) -> Array:
-        return self._root @ (self._root.T @ columns)
+def by_qr(problem: Problem) -> Solution:
+    """Solve a sum of squares without squaring its condition number, or raise `BreakdownError`."""
+    factor, magnitude = DenseFactor.qr(problem)
+    inflations = inflation(factor, magnitude)
+    require_identified(problem, inflations, 5 * UNRESOLVED)
+    if not EPSILON * np.sqrt(inflations.sum()) < TOLERANCE / 5:
+        raise BreakdownError
+    return mode.refined(problem, factor, magnitude)
 
-    def colour(self, noise: Array) -> Array:
-        return self._root @ noise
+
+def by_extended_cholesky(problem: Problem) -> Solution:
+    """Solve in double-double arithmetic."""
+    factor = ExtendedFactor(problem)
+    require_identified(problem, inflation(factor, factor.magnitude), UNRESOLVED)
+    return mode.precisely_refined(problem, factor, np.zeros(problem.size))
+
+
+def _sparse_factor(matrix: SparseMatrix) -> Factor:
+    size = len(matrix.diagonal)
+    compiled = size > _NEVER_COMPILED
+    if (factor := banded_factor(matrix, _WIDEST_BAND if compiled else _NARROW_BAND)) is not None:
+        return factor
+    if compiled and 10 * len(matrix.pairs.row) < size**2:
+        from pymc_lgs.solvers.supernodal import SupernodalFactor
+
+        return SupernodalFactor.of(matrix)
+    require_dense_memory(size)
+    lower = np.diag(matrix.diagonal)
+    add_pairs(lower, matrix.pairs)
+    return DenseFactor.cholesky(lower)

@@ -57,6 +57,8 @@ class LinearMap:
     def rows(self, which: slice | Array) -> "LinearMap":
         """Return some of the rows. A slice of dense values is a view."""
         count = len(range(self.shape[0])[which]) if isinstance(which, slice) else len(which)
+        if isinstance(which, slice) and count == self.shape[0] and which.step is None:
+            return self
         parts = tuple(Part(values[which], mixing) for values, mixing in self.parts)
         return LinearMap((count, self.shape[1]), parts)
 
@@ -64,8 +66,11 @@ class LinearMap:
         """Return the matrix as a new dense array."""
         total = np.zeros(self.shape)
         for values, mixing in self.parts:
-            product = values if mixing is None else values @ mixing
-            total += product.toarray() if sparse.issparse(product) else product
+            if isinstance(values, np.ndarray):
+                columns, product = mixed(values, mixing)
+                total[:, columns] += product
+            else:
+                total += (values if mixing is None else values @ mixing).toarray()
         return total
 
     def tocsr(self) -> sparse.csr_array:
@@ -76,11 +81,58 @@ class LinearMap:
             total = total + (product if mixing is None else product @ mixing)
         return total
 
+    def split(self) -> tuple[list[Part], sparse.csr_array | None]:
+        """Return the dense parts, and the sum of the sparse ones if there are any."""
+        panels, scattered = [], None
+        for part in self.parts:
+            values, mixing = part
+            if not isinstance(values, np.ndarray):
+                product = (values if mixing is None else values @ mixing).astype(float, copy=False)
+                scattered = product if scattered is None else scattered + product
+            elif values.shape[1]:
+                panels.append(part)
+        return panels, scattered
+
+
+def mixed(values: Array, mixing: sparse.csr_array | None) -> tuple[slice, Array]:
+    """Return a run of columns outside which ``values @ mixing`` is zero, and the product there.
+
+    The product may be `values` itself.
+    """
+    if mixing is None:
+        return slice(0, values.shape[1]), values
+    if (run := consecutive_columns(mixing)) is None:
+        return slice(0, mixing.shape[1]), values @ mixing
+    return run, values if (mixing.data == 1).all() else values * mixing.data
+
+
+def consecutive_columns(mixing: sparse.csr_array) -> slice | None:
+    """Return the latents that a mixing reaches, if it only scales its rows and shifts them."""
+    count = mixing.shape[0]
+    if not count or len(mixing.indices) != count:
+        return None
+    start, steps = int(mixing.indices[0]), np.arange(count)
+    if (mixing.indptr[:-1] != steps).any() or (mixing.indices != start + steps).any():
+        return None
+    return slice(start, start + count)
+
+
+def stacked_mixing(panels: list[Part], size: int) -> sparse.csr_array:
+    """Return the mixing of dense parts whose values stand side by side."""
+    mixings = [sparse.eye_array(size, format="csr") if m is None else m for _, m in panels]
+    return mixings[0] if len(mixings) == 1 else sparse.vstack(mixings, format="csr")
+
+
+def row_slices(count: int, step: int) -> list[slice]:
+    """Cut `count` rows into runs of `step`, or of one row if `step` is less."""
+    step = max(step, 1)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
 
 def _total(products: Any, shape: tuple[int, ...]) -> Array:
     total = next(products, None)
     if total is None:
         return np.zeros(shape)
     for product in products:
-        total += product
+        total = total + product
     return total

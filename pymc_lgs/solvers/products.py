@@ -1,0 +1,222 @@
+"""One block's share of the precision, as products of its dense and sparse parts."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.linear_map import Part
+from pymc_lgs.solvers.panels import gram, longest_sum
+
+type Side = tuple[list[Part], sparse.csr_array | None]
+"""A matrix as `LinearMap.split` returns it."""
+
+
+class Pairs(NamedTuple):
+    """Off-diagonal entries of a symmetric matrix, each given in either triangle. Repeats add."""
+
+    row: Array
+    column: Array
+    value: Array
+
+    @classmethod
+    def joined(cls, pieces: list[Self]) -> Self:
+        """Return the sum of several."""
+        if len(pieces) == 1:
+            return pieces[0]
+        if not pieces:
+            return cls(np.empty(0, int), np.empty(0, int), np.empty(0))
+        return cls(*(np.concatenate(arrays) for arrays in zip(*pieces)))
+
+
+class Rounding(NamedTuple):
+    """What decides the rounding error in each row of a precision matrix.
+
+    Attributes
+    ----------
+    magnitude : ndarray
+        The diagonal as it would be if no terms cancelled.
+    terms : ndarray
+        How many terms were added one after another.
+    """
+
+    magnitude: Array
+    terms: Array
+
+
+class PanelProducts(NamedTuple):
+    """The matrix ``M.T @ inner @ M + cross @ M + (cross @ M).T``.
+
+    M is the panels' mixings, one above the other. Only the lower triangle of `inner` is filled.
+    `cross` is zero outside the rows `touched`, and holds only those.
+    """
+
+    panels: list[Part]
+    inner: Array
+    touched: Array
+    cross: Array
+
+    @property
+    def segments(self) -> list[slice]:
+        """The rows of M that belong to each panel."""
+        ends = np.cumsum([values.shape[1] for values, _ in self.panels]).tolist()
+        return [slice(start, end) for start, end in zip([0, *ends], ends)]
+
+    def record(self, rounding: Rounding) -> None:
+        """Add the size of these products to `rounding`."""
+        squares = np.abs(self.inner.diagonal())
+        for (values, mixing), segment in zip(self.panels, self.segments):
+            where, magnitude = np.arange(values.shape[1]), squares[segment]
+            if mixing is not None:
+                where = mixing.indices
+                magnitude = np.repeat(magnitude, np.diff(mixing.indptr)) * mixing.data**2
+            np.add.at(rounding.magnitude, where, magnitude)
+            rounding.terms[where] += longest_sum(len(values))
+
+
+def symmetric(lower: Array) -> Array:
+    """Return the full matrix whose lower triangle is given, with zeros above it."""
+    full = lower + lower.T
+    np.fill_diagonal(full, lower.diagonal())
+    return full
+
+
+def panel_products(left: Side, weights: float | Array, right: Side | None) -> PanelProducts | None:
+    """Return the products that involve a dense part, if any do. Without `right`, of a square."""
+    if right is None:
+        # The widest goes last, where the zeros of a triangle end each row.
+        groups = [(sorted(left[0], key=lambda part: part.values.shape[1]), left[1])]
+    else:
+        groups, weights = [(left[0], right[1]), (right[0], left[1])], weights / 2
+    panels = [part for parts, _ in groups for part in parts]
+    if not panels:
+        return None
+    width = sum(values.shape[1] for values, _ in panels)
+    require_memory(2 * width**2, f"The product of {width:,} dense columns", "Use fewer columns.")
+    if right is None:
+        inner = gram([values for values, _ in panels], weights)
+    elif left[0] and right[0]:
+        inner = gram([values for values, _ in panels], weights)
+        own = sum(values.shape[1] for values, _ in left[0])
+        inner[:own, :own] = inner[own:, own:] = 0
+    else:
+        inner = np.zeros((width, width))
+    opposite = [(values, other) for parts, other in groups for values, _ in parts]
+    return PanelProducts(panels, inner, *_cross_products(opposite, weights))
+
+
+def _cross_products(
+    opposite: list[tuple[Array, sparse.csr_array | None]], weights: float | Array
+) -> tuple[Array, Array]:
+    """Return ``other.T @ (weights * values)`` for each pair, side by side, on the rows in use."""
+    others = {id(other): other for _, other in opposite if other is not None}
+    width = sum(values.shape[1] for values, _ in opposite)
+    if not others:
+        return np.empty(0, int), np.empty((0, width))
+    used = np.zeros(max(other.shape[1] for other in others.values()), bool)
+    for other in others.values():
+        used[other.indices] = True
+    touched = np.flatnonzero(used)
+    require_memory(
+        2 * len(used) * width,
+        f"The product of {width:,} dense columns with {len(used):,} latents",
+        "Use fewer dense columns.",
+    )
+    columns = [
+        np.zeros((len(touched), values.shape[1]))
+        if other is None
+        else _transposed_product(other, weights, values)[touched]
+        for values, other in opposite
+    ]
+    return touched, np.hstack(columns)
+
+
+def _transposed_product(matrix: sparse.csr_array, weights: float | Array, values: Array) -> Array:
+    weighted, factor = _weigh_rows(matrix, weights)
+    transposed = weighted.T
+    if values.flags.c_contiguous:
+        return factor * (transposed @ values)
+    # SciPy would copy the whole of `values` into C order.
+    return factor * np.column_stack([transposed @ column for column in values.T])
+
+
+def _weigh_rows(matrix: sparse.csr_array, weights: float | Array) -> tuple[sparse.csr_array, float]:
+    """Return the matrix with its row weights applied, and the factor left to apply after summing.
+
+    Adding one rounded number many times builds up error, whereas counts are exact.
+    """
+    if not np.ndim(weights):
+        return matrix, float(weights)
+    data = matrix.data * np.repeat(weights, np.diff(matrix.indptr))
+    return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape), 1.0
+
+
+class SparseSum:
+    """A symmetric sparse matrix under construction."""
+
+    def __init__(self, size: int) -> None:
+        self.diagonal = np.zeros(size)
+        self.pieces: list[Pairs] = []
+        self.rounding = Rounding(np.zeros(size), np.zeros(size))
+
+    def add_dense(self, rows: Array, columns: Array, values: Array, share: float) -> None:
+        """Add `share` of a dense submatrix and of its transpose."""
+        row, column = np.nonzero(values)
+        self._add_entries(rows[row], columns[column], 2 * share * values[row, column], 0.5)
+
+    def add_product(
+        self, left: sparse.csr_array, weights: float | Array, right: sparse.csr_array | None = None
+    ) -> None:
+        """Add the symmetric part of ``left.T @ (weights * right)``. `right` defaults to `left`."""
+        counts = np.bincount(left.indices)
+        self.rounding.terms[: len(counts)] += counts
+        weighted, factor = _weigh_rows(left, weights)
+        if right is None and self._add_short_rows(left, weighted.data, factor):
+            return
+        other = left if right is None else right
+        products = np.diff(left.indptr).astype(float) @ np.diff(other.indptr)
+        require_memory(
+            4 * min(products, np.count_nonzero(counts) * other.shape[1]),
+            f"The precision of {left.shape[1]:,} latents",
+            "Let each observation depend on fewer of them.",
+        )
+        entries = (weighted.T.tocsr() @ other).tocoo()
+        row, column, value = entries.row, entries.col, factor * entries.data
+        if right is None:
+            lower = row >= column
+            self._add_entries(row[lower], column[lower], value[lower], 1.0)
+        else:
+            self._add_entries(row, column, value, 0.5)
+
+    def _add_short_rows(self, matrix: sparse.csr_array, weighted: Array, factor: float) -> bool:
+        """Add rows of one entry each, or of two, which need no sparse product, if these are so."""
+        (rows, size), index = matrix.shape, matrix.indices
+        length, spare = divmod(len(index), rows)
+        if spare or length not in (1, 2) or (np.diff(matrix.indptr) != length).any():
+            return False
+        if length == 2:
+            first, second = index[::2], index[1::2]
+            # Far more rows than latents repeat their pairs, which a sparse product merges.
+            if rows > 4 * size or (first == second).any():
+                return False
+            self.pieces.append(Pairs(first, second, factor * weighted[::2] * matrix.data[1::2]))
+        self._add_diagonal(index, weighted * matrix.data, factor)
+        return True
+
+    def _add_entries(self, row: Array, column: Array, value: Array, share: float) -> None:
+        off = row != column
+        self._add_diagonal(row[~off], value[~off], 1.0)
+        self.pieces.append(Pairs(row[off], column[off], share * value[off]))
+
+    def _add_diagonal(self, index: Array, value: Array, factor: float) -> None:
+        sums = factor * np.bincount(index, value)
+        self.diagonal[: len(sums)] += sums
+        self.rounding.magnitude[: len(sums)] += np.abs(sums, out=sums)
+
+
+def require_finite(*numbers: float | Array) -> None:
+    """Raise `FloatingPointError` if any of the numbers is infinite or NaN."""
+    if not all(np.isfinite(array).all() for array in numbers):
+        raise FloatingPointError("The problem holds a number that is not finite, or overflows.")

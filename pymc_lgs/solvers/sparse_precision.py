@@ -1,0 +1,186 @@
+"""The precision of a problem as a sparse matrix plus a term of low rank."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import linalg, sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.linear_map import LinearMap, Part, stacked_mixing
+from pymc_lgs.solvers.problem import Block, Problem
+from pymc_lgs.solvers.products import (
+    Pairs,
+    PanelProducts,
+    Rounding,
+    Side,
+    SparseSum,
+    panel_products,
+    require_finite,
+    symmetric,
+)
+
+# Shorter rows never fill enough of the precision to be worth keeping out of it.
+_LONG_ROW = 100
+
+
+class SparseMatrix(NamedTuple):
+    """A symmetric sparse matrix."""
+
+    diagonal: Array
+    pairs: Pairs
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The matrix ``rows.T @ inner @ rows``, for a few dense rows and a symmetric `inner`."""
+
+    rows: Array
+    inner: Array
+
+    @classmethod
+    def joined(cls, terms: list[Self]) -> Self:
+        """Return the sum of several."""
+        if len(terms) == 1:
+            return terms[0]
+        rows = np.vstack([term.rows for term in terms])
+        return cls(rows, linalg.block_diag(*(term.inner for term in terms)))
+
+    @cached_property
+    def magnitude(self) -> Array:
+        """The size of each entry on the diagonal."""
+        return np.abs(np.einsum("ij,ij->j", self.rows, sparse.csr_array(self.inner) @ self.rows))
+
+
+class SparsePrecision(NamedTuple):
+    """The sum of `matrix` and `update`, with what decides the rounding error of `matrix`."""
+
+    matrix: SparseMatrix
+    update: LowRank | None
+    rounding: Rounding
+
+
+def is_dense(problem: Problem) -> bool:
+    """Say whether one block's dense parts fill much of the precision, at a high rank."""
+    for block in problem.blocks:
+        for side in filter(None, (block.residual, block.partner)):
+            panels = [part for part in side.matrix.parts if isinstance(part.values, np.ndarray)]
+            rank = min(side.matrix.shape[0], sum(values.shape[1] for values, _ in panels))
+            if 3 * rank > problem.size:
+                return True
+    return False
+
+
+def sparse_precision(problem: Problem) -> SparsePrecision:
+    """Multiply out the blocks of a problem, keeping out the few rows that would make it dense."""
+    total, updates = SparseSum(problem.size), []
+    for block in problem.blocks:
+        if block.residual.matrix.shape[0]:
+            updates += _add_block(total, block)
+    pairs, update = Pairs.joined(total.pieces), None
+    require_finite(total.diagonal, pairs.value)
+    if updates:
+        update = LowRank.joined(updates)
+        require_finite(update.rows, update.inner)
+    return SparsePrecision(SparseMatrix(total.diagonal, pairs), update, total.rounding)
+
+
+def _add_block(total: SparseSum, block: Block) -> list[LowRank]:
+    """Add a block's sparse share to `total`, and return the rest."""
+    matrices = [side.matrix for side in (block.residual, block.partner) if side is not None]
+    sides, weights = [matrix.split() for matrix in matrices], block.weights
+    (count, size), updates = matrices[0].shape, []
+    if (long := _long_rows(sides, count, size)) is not None:
+        each = np.broadcast_to(weights, count)
+        updates.append(_as_update([matrix.rows(long) for matrix in matrices], each[long]))
+        if isinstance(long, slice):
+            return updates
+        rest = np.setdiff1d(np.arange(count), long)
+        sides = [matrix.rows(rest).split() for matrix in matrices]
+        weights = each[rest] if np.ndim(weights) else weights
+    left, right = sides[0], None if block.partner is None else sides[1]
+    if left[1] is not None and sides[-1][1] is not None:
+        total.add_product(left[1], weights, None if right is None else right[1])
+    if (products := panel_products(left, weights, right)) is not None:
+        updates += _add_panel_products(total, products, size)
+    return updates
+
+
+def _is_low_rank(rank: int, size: int, filled: float) -> bool:
+    """Say whether `rank` dense rows take clearly less room than the entries that they fill."""
+    return 3 * rank * size < filled
+
+
+def _long_rows(sides: list[Side], count: int, size: int) -> slice | Array | None:
+    """Return the rows of a block that are better kept as an update of low rank, if any."""
+    width = sum(values.shape[1] for panels, _ in sides for values, _ in panels)
+    if width > _LONG_ROW and _is_low_rank(count, size, min(width, size) ** 2):
+        return slice(None)
+    scattered = [matrix for _, matrix in sides if matrix is not None]
+    long = _long_sparse_rows(scattered, size) if scattered else None
+    return slice(None) if long is not None and len(long) == count else long
+
+
+def _long_sparse_rows(matrices: list[sparse.csr_array], size: int) -> Array | None:
+    lengths = [np.diff(matrix.indptr) for matrix in matrices]
+    long = np.flatnonzero((lengths[0] > _LONG_ROW) & (lengths[-1] > _LONG_ROW))
+    if not len(long):
+        return None
+    reached = np.count_nonzero(np.bincount(matrices[0][long].indices))
+    filled = min(lengths[0][long].astype(float) @ lengths[-1][long], float(reached) ** 2)
+    return long if _is_low_rank(len(long), size, filled) else None
+
+
+def _as_update(matrices: list[LinearMap], weights: Array) -> LowRank:
+    _require_update_memory(*matrices[0].shape)
+    rows = [matrix.toarray() for matrix in matrices]
+    if len(rows) == 1:
+        return LowRank(rows[0], np.diag(weights).astype(float))
+    return LowRank(np.vstack(rows), np.kron([[0, 0.5], [0.5, 0]], np.diag(weights)))
+
+
+def _require_update_memory(rank: int, size: int) -> None:
+    require_memory(
+        8 * rank * size,
+        f"A set of {rank:,} dense rows over {size:,} latents",
+        "Let fewer terms depend on many latents at once.",
+    )
+
+
+def _add_panel_products(total: SparseSum, products: PanelProducts, size: int) -> list[LowRank]:
+    """Add the products of dense columns, except for those that mix many latents together."""
+    mixing, inner = stacked_mixing(products.panels, size), symmetric(products.inner)
+    touched, cross, updates = products.touched, products.cross, []
+    if (long := _long_sparse_rows([mixing], size)) is not None:
+        # With M the long rows of the mixing and C their products with all else, the term is
+        # M.T @ inner @ M + M.T @ C + C.T @ M.
+        _require_update_memory(2 * len(long), size)
+        rest = np.setdiff1d(np.arange(len(inner)), long)
+        opposite = inner[np.ix_(long, rest)] @ mixing[rest]
+        opposite[:, touched] += cross[:, long].T
+        identity = np.eye(len(long))
+        coupling = np.block([[inner[np.ix_(long, long)], identity], [identity, 0 * identity]])
+        updates.append(LowRank(np.vstack([mixing[long].toarray(), opposite]), coupling))
+        mixing, inner, cross = mixing[rest], inner[np.ix_(rest, rest)], cross[:, rest]
+        # Only the shape of the values matters from here on.
+        values = np.broadcast_to(0.0, (len(products.panels[0].values), len(rest)))
+        products = PanelProducts([Part(values, mixing)], inner, touched, cross)
+    products.record(total.rounding)
+    reached, compact = _compact(mixing)
+    require_memory(
+        6 * len(reached) * (len(reached) + len(touched)),
+        f"The precision of {len(reached):,} densely coupled latents",
+        "Use fewer dense columns.",
+    )
+    total.add_dense(reached, reached, (inner @ compact).T @ compact, 0.5)
+    total.add_dense(touched, reached, cross @ compact, 1.0)
+    return updates
+
+
+def _compact(mixing: sparse.csr_array) -> tuple[Array, sparse.csr_array]:
+    """Return the columns in use, and the matrix without the others."""
+    reached, places = np.unique(mixing.indices, return_inverse=True)
+    shape = (mixing.shape[0], len(reached))
+    return reached, sparse.csr_array((mixing.data, places, mixing.indptr), shape)
