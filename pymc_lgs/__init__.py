@@ -6,9 +6,11 @@ from typing import Any
 # Each name is imported on first use, so that `import pymc_lgs` costs nothing.
 _HOMES = {
     "Gaussian": "gaussian",
+    "GaussianProcessRegression": "systems.gp.regression",
     "LinearGaussianSystem": "systems.linear",
     "LinearRegression": "systems.regression",
     "NotConjugateError": "errors",
+    "StateSpaceSystem": "systems.state_space.system",
     "TooLargeError": "errors",
     "UnidentifiedError": "errors",
     "Validation": "validation.report",

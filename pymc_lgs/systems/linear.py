@@ -135,7 +135,7 @@ def _read_rows(latents: Axis, matrix: Any, source: Any, *others: Any) -> tuple[A
     if matrix.ndim == 0:
         rows = latents._replace(dim="observation")
         return matrix.item() * identity(latents.size).parts[0].values, rows
-    if matrix.ndim == 1 and latents.size > 1:
+    if matrix.ndim == 1 and matrix.size and latents.size > 1:
         raise ValueError(
             f"`weights` is a vector, which for {latents.size} latents could be a row or a "
             "diagonal. Give a matrix: `weights[None, :]` or `np.diag(weights)`."

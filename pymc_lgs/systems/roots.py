@@ -6,6 +6,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers import blas
+
+_SLAB_ELEMENTS = 2**15
 
 
 def pivoted_root(matrix: Array) -> Array:
@@ -30,13 +33,18 @@ def triangle(slabs: Iterable[Array], width: int) -> Array:
     Triangles merge in the same way: the triangle of two triangles is that of all their rows.
     """
     upper = np.zeros((width, width), order="F")
-    for slab in slabs:
-        if len(slab):
-            upper = lapack.dtpqrt(0, min(width, 8 + width // 16), upper, slab, overwrite_a=True)[0]
+    block = min(width, 8 + width // 16)
+    reflectors, work, info = np.empty(block * width), np.empty(block * width), np.empty(1, int)
+    with blas.threads_for(2 * _SLAB_ELEMENTS * width):
+        for slab in filter(len, slabs):
+            rows, count = np.array(slab, float, order="F"), len(slab)
+            arrays = upper, width, rows, count, reflectors, block, work, info
+            # Unlike SciPy's wrapper this releases the GIL, so Dask's threads run side by side.
+            blas.call("dtpqrt", count, width, 0, block, *arrays)
     return upper
 
 
 def slabs_of(rows: int, width: int) -> Iterator[slice]:
     """Cut rows into slabs that stay in the processor's cache."""
-    height = max(2**15 // width, 256)
+    height = max(_SLAB_ELEMENTS // width, 256)
     return (slice(start, start + height) for start in range(0, rows, height))

@@ -90,7 +90,7 @@ def _declare_y(latents: Any, sensor: Sensor, y: Any, variables: dict[str, Any]) 
                 _declare_reduced(pt.atleast_1d(latents), reduced, noise.value if unknown else 1.0)
                 return
     scalar = latents.ndim == 0 and sensor.axis.size == 1
-    dims = () if scalar else (declare.add_dim(sensor.axis),)
+    dims: tuple[str, ...] = () if scalar else (declare.add_dim(sensor.axis),)
     mean = _signal(latents, sensor, variables.get(sensor.name), dims)
     if "offset" in variables or sensor.offset.any():
         mean = mean + variables.get("offset", sensor.offset)

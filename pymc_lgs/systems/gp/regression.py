@@ -1,0 +1,231 @@
+"""Gaussian process regression from a PyMC covariance function."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
+from pymc_lgs.limits import require_memory
+from pymc_lgs.systems import declare
+from pymc_lgs.systems.declare import Scale
+from pymc_lgs.systems.gp.fit import FunctionValues, KernelFactor
+from pymc_lgs.systems.gp.kernel import evaluate, is_random, with_exact_distances
+from pymc_lgs.systems.inputs import Axis, finite, is_symbolic, layout_of
+from pymc_lgs.systems.sensor import read_rows
+from pymc_lgs.systems.spread import checked_root, read_noise
+
+
+class GaussianProcessRegression:
+    """The model ``f ~ GP(mean_func, cov_func)``, ``y ~ N(f(X), noise_sd²)``, with no jitter.
+
+    Parameters
+    ----------
+    X : array_like or DataFrame
+        A row for each observation. A vector is one input dimension.
+    cov_func : pymc.gp.cov.Covariance
+        With known parameters. For unknown ones, give `to_pymc` another.
+    noise_sd : array_like
+        One number, or one for each row.
+    mean_func : pymc.gp.mean.Mean or float, default 0
+        The prior mean.
+    """
+
+    def __init__(self, X: Any, cov_func: Any, *, noise_sd: Any, mean_func: Any = 0.0) -> None:
+        values = finite(X, "X")
+        self._columns = Axis.of(values.shape[1] if values.ndim == 2 else 1, "input", (X, 1))
+        self._inputs, self._rows = read_rows(self._columns, values, X, "X", noise_sd)
+        self._noise = _noise_variances(noise_sd, self._rows)
+        self._cov_func, self._mean_func = self._checked(cov_func), mean_func
+        self._prior_mean = _mean_at(mean_func, self._inputs)
+        self._last_factor: tuple[Array, KernelFactor] | None = None
+
+    def posterior(self, y: Any) -> Gaussian:
+        """Return the distribution of the function at the rows of `X`.
+
+        Parameters
+        ----------
+        y : array_like
+            One value for each row. NaN means missing.
+
+        Returns
+        -------
+        Gaussian
+        """
+        seen, residuals, factor = self._fit(y)
+        coefficients = factor.solve(residuals)
+        prior_cov = partial(self._kernel, self._inputs)
+        mean, variances = self._prior_mean.copy(), np.empty(len(seen))
+        mean[seen] += residuals - factor.noise * coefficients
+        variances[seen] = factor.prior_variances
+        if not seen.all():
+            mean[~seen] += self._kernel(self._inputs[~seen], self._inputs[seen]) @ coefficients
+            variances[~seen] = self._variances(self._inputs[~seen])
+        cross_cov, layout = partial(self._kernel_columns, seen), layout_of(self._rows)
+        return FunctionValues(
+            mean, layout, factor, variances, prior_cov, cross_cov, np.flatnonzero(seen)
+        )
+
+    def predict(self, y: Any, X: Any, *, noise: bool = False, noise_sd: Any = None) -> Gaussian:
+        """Return the distribution of the function at new inputs, or of new observations.
+
+        Parameters
+        ----------
+        y : array_like
+            As in `posterior`.
+        X : array_like or DataFrame
+            The new inputs. Labelled columns are matched by label.
+        noise : bool, default False
+            Whether to include observation noise.
+        noise_sd : array_like, optional
+            The noise at the new inputs, where it differs. Giving it includes the noise.
+
+        Returns
+        -------
+        Gaussian
+        """
+        inputs, rows = read_rows(self._columns, finite(X, "X"), X, "X")
+        if noise and noise_sd is None and self._noise.ndim:
+            raise ValueError("The noise was given row by row. Give `noise_sd` for the new rows.")
+        seen, residuals, factor = self._fit(y)
+        cross = self._kernel(inputs, self._inputs[seen])
+        function = FunctionValues(
+            _mean_at(self._mean_func, inputs) + cross @ factor.solve(residuals),
+            layout_of(rows),
+            factor,
+            self._variances(inputs),
+            partial(self._kernel, inputs),
+            partial(np.asarray, cross),
+        )
+        if not noise and noise_sd is None:
+            return function
+        variances = self._noise if noise_sd is None else _noise_variances(noise_sd, rows)
+        zeros = np.zeros(rows.size)
+        return NoisyGaussian(function, IndependentGaussian(zeros, zeros + variances))
+
+    def log_evidence(self, y: Any) -> float:
+        """Return ``log p(y)``, for `y` as in `posterior`."""
+        _, residuals, factor = self._fit(y)
+        return factor.log_density(residuals)
+
+    def to_pymc(
+        self,
+        y: Any = None,
+        *,
+        cov_func: Any = None,
+        noise_sd: Any = None,
+        mean_func: Any = None,
+        marginal: bool = False,
+        jitter: float = 1e-6,
+    ) -> pm.Model:
+        """Write the regression as a plain PyMC model with the variables ``"f"`` and ``"y"``.
+
+        Parameters
+        ----------
+        y : array_like, optional
+            As in `posterior`. Without it, ``"y"`` is not observed.
+        cov_func, noise_sd, mean_func : optional
+            Replacements, which may be or hold PyMC variables.
+        marginal : bool, default False
+            Whether to integrate ``"f"`` out, as `pymc.gp.Marginal` does.
+        jitter : float, default 1e-6
+            Added to the kernel's diagonal, as `pymc.gp.Latent` does, only where ``"f"`` is kept
+            and `cov_func` holds PyMC variables. PyMC cannot factor such a kernel without it.
+
+        Returns
+        -------
+        pymc.Model
+            The enclosing model if there is one, or else a new one.
+        """
+        cov_func = self._cov_func if cov_func is None else self._checked(cov_func)
+        mean_func = self._mean_func if mean_func is None else mean_func
+        if is_symbolic(noise_sd):
+            sd = Scale.of_variable("noise_sd", noise_sd).value
+        else:
+            sd = np.sqrt(
+                self._noise if noise_sd is None else _noise_variances(noise_sd, self._rows)
+            )
+        values = None if y is None else self._responses(y)
+        inputs, size = self._inputs, self._rows.size
+        mean = mean_func(inputs) if callable(mean_func) else mean_func
+        if not is_symbolic(mean):
+            mean = _mean_at(mean_func, inputs)
+        mean, kernel = pt.broadcast_to(mean, (size,)), cov_func(inputs)
+        with declare.enclosing_model() as model:
+            dims = (declare.add_dim(self._rows),)
+            if marginal:
+                cov = kernel + pt.eye(size) * sd**2
+                if values is not None and not (seen := ~np.isnan(values)).all():
+                    mean, cov, values = mean[seen], cov[seen][:, seen], values[seen]
+                    dims = (declare.add_dim(Axis(len(values), "observed")),)
+                declare.declare_observed(mean, Scale("cov", cov), values, dims)
+                return model
+            if is_random(kernel):
+                root = pt.linalg.cholesky(kernel + jitter * pt.eye(size))
+            else:
+                root = checked_root(evaluate(kernel, "cov_func", (size, size)), "cov_func")[1]
+            raw = pm.Normal("f_raw", shape=size if is_symbolic(root) else root.shape[1])
+            function = pm.Deterministic("f", mean + pt.dot(root, raw), dims=dims)
+            declare.declare_observed(function, Scale("sigma", sd), values, dims)
+        return model
+
+    def __repr__(self) -> str:
+        return "GaussianProcessRegression(observations={:,}, inputs={})".format(*self._inputs.shape)
+
+    def _checked(self, cov_func: Any) -> Any:
+        if not isinstance(cov_func, pm.gp.cov.BaseCovariance):
+            raise ValueError(
+                "`cov_func` must be one of PyMC's, such as `pm.gp.cov.Matern52(1, 2)`."
+            )
+        if getattr(cov_func, "input_dim", self._columns.size) != self._columns.size:
+            raise ValueError(
+                f"`X` has {self._columns.size} columns, but the `input_dim` of `cov_func` is "
+                f"{cov_func.input_dim}."
+            )
+        return with_exact_distances(cov_func)
+
+    def _responses(self, y: Any) -> Array:
+        readings = self._rows.readings(y) if self._rows.size else np.empty((1, 0))
+        if readings.size != self._rows.size or np.size(y) != self._rows.size:
+            raise ValueError("`y` must have one value for each row of `X`. Repeat rows if needed.")
+        return readings[0]
+
+    def _fit(self, y: Any) -> tuple[Array, Array, KernelFactor]:
+        """Return which rows were seen, their residuals from the prior mean, and their factor."""
+        values = self._responses(y)
+        seen, last = ~np.isnan(values), self._last_factor
+        if last is None or not np.array_equal(last[0], seen):
+            noise = np.broadcast_to(self._noise, seen.shape)[seen]
+            last = self._last_factor = seen, KernelFactor(self._kernel(self._inputs[seen]), noise)
+        return seen, (values - self._prior_mean)[seen], last[1]
+
+    def _kernel(self, rows: Array, columns: Array | None = None) -> Array:
+        shape = len(rows), len(rows if columns is None else columns)
+        what = "A kernel matrix of {:,} by {:,}".format(*shape)
+        require_memory(2.5 * shape[0] * shape[1], what, "Use `pymc.gp.HSGP`, or fewer inputs.")
+        if 0 in shape:
+            return np.zeros(shape)
+        return evaluate(self._cov_func(rows, columns), "cov_func", shape)
+
+    def _kernel_columns(self, which: Array) -> Array:
+        return self._kernel(self._inputs)[:, which]
+
+    def _variances(self, rows: Array) -> Array:
+        """Return the kernel's diagonal. PyMC's ``diag=True`` differs from it for Matérn kernels."""
+        blocks = np.array_split(rows, 1 + len(rows) // 500)
+        return np.concatenate([self._kernel(block).diagonal().copy() for block in blocks])
+
+
+def _noise_variances(noise_sd: Any, rows: Axis) -> Array:
+    return read_noise("noise_sd", noise_sd, rows)[0]
+
+
+def _mean_at(mean_func: Any, inputs: Array) -> Array:
+    if callable(mean_func):
+        return evaluate(mean_func(inputs), "mean_func", (len(inputs),))
+    if (constant := finite(mean_func, "mean_func")).ndim:
+        raise ValueError("`mean_func` must be a function of the inputs, or one number.")
+    return np.full(len(inputs), constant)

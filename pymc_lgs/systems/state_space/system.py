@@ -1,0 +1,251 @@
+"""The state space builder."""
+
+from copy import copy
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.gaussian import Layout
+from pymc_lgs.systems.inputs import Axis, floats, layout_of
+from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
+from pymc_lgs.systems.state_space.passes import ForwardPass, Motion, Sensing
+from pymc_lgs.systems.state_space.results import Filtered, Forecast, Path, Readings
+from pymc_lgs.systems.state_space.timeline import future_of, read_controls, read_series
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+
+class StateSpaceSystem:
+    """A linear Gaussian state space model. It never changes once built.
+
+    ::
+
+        x[0]   ~ N(initial_mean, initial_cov)
+        y[t]   = observation @ x[t] + observation_offset + N(0, observation_cov)
+        x[t+1] = transition @ x[t] + transition_offset + control @ controls[t]
+                 + selection @ N(0, transition_cov)
+
+    A covariance is one number, a diagonal or a matrix. Every parameter but the initial ones
+    varies in time if it has an extra first axis, which may reach beyond the data for a forecast.
+
+    Parameters
+    ----------
+    transition : array_like, default 1
+        A square matrix. One number means one state, and results without an axis for states.
+    transition_cov : array_like
+        It may be singular.
+    observation : array_like, default 1
+        A row for each series. One number multiplies the identity.
+    observation_cov : array_like
+        A diagonal may hold zeros. A full matrix must be positive definite.
+    initial_mean : array_like, default 0
+        The mean of the first state.
+    initial_cov : array_like, default inf
+        It may be singular. An infinite variance gives that state an exact diffuse start.
+    transition_offset, observation_offset : array_like, default 0
+        Constant terms.
+    control : array_like, optional
+        A column for each control input.
+    selection : array_like, default 1
+        A column for each element of the transition noise.
+    """
+
+    def __init__(
+        self,
+        *,
+        transition: Any = 1.0,
+        transition_cov: Any,
+        observation: Any = 1.0,
+        observation_cov: Any,
+        initial_mean: Any = 0.0,
+        initial_cov: Any = np.inf,
+        transition_offset: Any = 0.0,
+        observation_offset: Any = 0.0,
+        control: Any = None,
+        selection: Any = 1.0,
+    ) -> None:
+        square, seen = (
+            floats(transition, "transition").shape,
+            floats(observation, "observation").shape,
+        )
+        size = square[-1] if square else 1
+        states = Axis.of(size, "state", (transition, -1), (observation, -1), (initial_mean, 0))
+        series = states._replace(dim="series")
+        if seen:
+            rows = seen[-2] if len(seen) > 1 else 1
+            series = Axis.of(rows, "series", (observation, -2), (observation_cov, -1))
+        control = np.zeros((size, 0)) if control is None else control
+        self._axes = Axes(
+            states,
+            series,
+            _columns_of(selection, "selection", states),
+            _columns_of(control, "control", states),
+        )
+        given = {
+            "transition": transition,
+            "transition_cov": transition_cov,
+            "transition_offset": transition_offset,
+            "selection": selection,
+            "control": control,
+            "observation": observation,
+            "observation_cov": observation_cov,
+            "observation_offset": observation_offset,
+        }
+        self._stacks = {name: self._axes.read(name, value) for name, value in given.items()}
+        self._state = read_initial(initial_mean, initial_cov, states)
+        self._elapsed = 0
+        # The axes that results have beside time.
+        self._state_axes = (states,) if square else ()
+        self._series_axes = (series,) if len(seen) > 1 or (square and not seen) else ()
+
+    def filter(self, y: Any, controls: Any = None) -> Filtered:
+        """Return the state at each step, given the observations up to that step.
+
+        Parameters
+        ----------
+        y : array_like
+            A row for each step and a column for each series. NaN means missing.
+        controls : array_like, optional
+            A row for each step. Row ``t`` moves the state from step ``t`` to the next.
+
+        Returns
+        -------
+        Filtered
+            With `mean`, `sd`, `step_cov` and `log_likelihood`.
+        """
+        return Filtered(*self._run(y, controls, "states"))
+
+    def smooth(self, y: Any, controls: Any = None) -> Path:
+        """Return the joint posterior of all the states, for arguments as in `filter`.
+
+        Returns
+        -------
+        Gaussian
+            Of shape ``(steps, states)``, with `step_cov` and `log_likelihood` in addition.
+        """
+        return Path(*self._run(y, controls, "tape"))
+
+    def log_likelihood(self, y: Any, controls: Any = None) -> float:
+        """Return the log density of `y`, for arguments as in `filter`.
+
+        Diffuse states are integrated against a flat density of one, as `pymc.Flat` has.
+        """
+        return self._run(y, controls, "last")[0].log_likelihood
+
+    def update(self, y: Any, controls: Any = None) -> Self:
+        """Return the system that starts at the step after `y`, which is one step or many.
+
+        Filtering the next observations with it continues where `y` ended.
+        """
+        values, time = read_series(y, self._axes.series)
+        inputs = read_controls(controls, self._axes.controls, time, time.size, time.size)
+        return self._after(values, inputs)
+
+    def forecast(self, y: Any, steps: int, controls: Any = None) -> Forecast:
+        """Return the states and observations of the steps after `y`.
+
+        Parameters
+        ----------
+        y : array_like
+            As in `filter`. It may be empty.
+        steps : int
+            How far to look ahead.
+        controls : array_like, optional
+            A row for each step of `y`, then one for each step ahead.
+
+        Returns
+        -------
+        Forecast
+            With `states` and `observations`, each a `Gaussian`.
+        """
+        if not isinstance(steps, int | np.integer) or steps < 1:
+            raise ValueError(f"`steps` must be a positive integer, not {steps!r}.")
+        values, time = read_series(y, self._axes.series)
+        total, future = time.size + steps, future_of(time, steps)
+        inputs = read_controls(controls, self._axes.controls, time, total, total - 1)
+        ahead = self._after(values, inputs[: time.size])
+        unseen = np.full((steps, values.shape[1]), np.nan)
+        forward = ahead._forward(unseen, inputs[time.size :], steps - 1, "tape")
+        readings = Readings(
+            forward,
+            ahead._window("observation", steps),
+            ahead._window("observation_offset", steps),
+            as_matrices(ahead._window("observation_cov", steps)),
+            layout_of(future, *self._series_axes),
+        )
+        return Forecast(Path(forward, layout_of(future, *self._state_axes)), readings)
+
+    def to_pymc(self, y: Any, controls: Any = None, **parameters: Any) -> "pm.Model":
+        """Write the system as a plain PyMC model with the states ``"x"`` and the data ``"y"``.
+
+        Parameters
+        ----------
+        y, controls : array_like
+            As in `filter`.
+        **parameters
+            Replacements for arguments of the constructor, which may be PyMC variables.
+
+        Returns
+        -------
+        pymc.Model
+            The enclosing model if there is one, or else a new one.
+        """
+        from pymc_lgs.systems.state_space.model import Outline, write_model
+
+        values, time, inputs = self._read(y, controls)
+        outline = Outline(self._axes, time, self._state_axes, self._series_axes, self._elapsed)
+        return write_model(outline, self._state, self._stacks, values, inputs, parameters)
+
+    def __repr__(self) -> str:
+        return f"StateSpaceSystem(states={self._axes.states.size}, series={self._axes.series.size})"
+
+    def _read(self, y: Any, controls: Any) -> tuple[Array, Axis, Array]:
+        values, time = read_series(y, self._axes.series)
+        if not time.size:
+            raise ValueError("`y` has no steps. Use NaN for a step without an observation.")
+        inputs = read_controls(controls, self._axes.controls, time, time.size, time.size - 1)
+        return values, time, inputs
+
+    def _run(
+        self, y: Any, controls: Any, keep: Literal["last", "states", "tape"]
+    ) -> tuple[ForwardPass, Layout]:
+        values, time, inputs = self._read(y, controls)
+        forward = self._forward(values, inputs, time.size - 1, keep)
+        return forward, layout_of(time, *self._state_axes)
+
+    def _after(self, values: Array, inputs: Array) -> Self:
+        system = copy(self)
+        system._state = self._forward(values, inputs, len(values), "last").end
+        system._elapsed += len(values)
+        return system
+
+    def _window(self, name: str, steps: int) -> Array:
+        return window(self._stacks[name], name, self._elapsed, steps)
+
+    def _forward(
+        self, y: Array, inputs: Array, moves: int, keep: Literal["last", "states", "tape"]
+    ) -> ForwardPass:
+        sensing = Sensing(
+            y - self._window("observation_offset", len(y)),
+            self._window("observation", len(y)),
+            self._window("observation_cov", len(y)),
+        )
+        drift = self._window("transition_offset", moves)
+        if inputs.size:
+            drift = drift + np.einsum("...ij,...j", self._window("control", moves), inputs)
+        shocks = self._window("selection", moves) @ as_matrices(
+            self._window("transition_cov", moves)
+        )
+        shocks = shocks[:, :, shocks.any(axis=(0, 1))]
+        motion = Motion(moves, self._window("transition", moves), drift, shocks)
+        return ForwardPass(self._state, sensing, motion, keep)
+
+
+def _columns_of(matrix: Any, name: str, states: Axis) -> Axis:
+    """Return the axis of the columns of a matrix that has a row for each state."""
+    shape = floats(matrix, name).shape
+    if len(shape) > 1:
+        return Axis.of(shape[-1], name, (matrix, -1))
+    return Axis(1, name) if shape else states

@@ -1,0 +1,218 @@
+"""Each emitted model, read back by the analyzer, must give the builder's own answer."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import sparse, stats
+
+import pymc_lgs as lgs
+from tests.systems.oracles import assert_close
+from tests.systems.test_linear import NOISES, PRIORS, R, S, W, b, m, y
+from tests.systems.test_state_space import random_system
+
+READINGS = np.array([y, y[::-1], y**2])
+GAPPY = np.where(np.eye(3, 4) > 0, np.nan, READINGS)
+x = np.linspace(0, 3, 4)
+
+
+def assert_same(model, name, expected, log_evidence=None):
+    posterior = lgs.posterior(model)
+    assert_close(np.asarray(posterior[name].mean), np.asarray(expected.mean))
+    assert_close(posterior[name].cov, expected.cov)
+    if log_evidence is not None:
+        assert_close(posterior.log_normalizer, log_evidence)
+
+
+def system_with(**changes):
+    arguments = {"prior_mean": m, "weights": W, "offset": b}
+    return lgs.LinearGaussianSystem(**arguments | changes)
+
+
+def variable(value):
+    """A PyMC variable whose value the analyzer knows."""
+    return pm.Data(f"data{len(pm.modelcontext(None).named_vars)}", np.asarray(value, float))
+
+
+@pytest.mark.parametrize("updated", [False, True])
+@pytest.mark.parametrize("prior", PRIORS)
+def test_every_prior(prior, updated):
+    system = system_with(**PRIORS[prior][0], noise_cov=0.5)
+    system = system.update(READINGS) if updated else system
+    assert_same(system.to_pymc(y), "z", system.posterior(y), system.log_evidence(y))
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("data", [y, READINGS, GAPPY, GAPPY[0], y * np.nan, None])
+@pytest.mark.parametrize("noise", NOISES)
+def test_every_noise_and_shape_of_data(noise, data):
+    system = system_with(prior_cov=S, **NOISES[noise][0])
+    if data is None:
+        assert_same(system.to_pymc(), "y", system.marginal())
+    elif np.isnan(data).all():
+        assert_same(system.to_pymc(data), "z", system.prior)
+    else:
+        assert_same(system.to_pymc(data), "z", system.posterior(data), system.log_evidence(data))
+
+
+@pytest.mark.parametrize("updated", [False, True])
+@pytest.mark.parametrize(
+    "prior",
+    [
+        {"prior_cov": np.inf},
+        {"prior_cov": [np.inf, 2, np.inf]},
+        {"prior_cov": [np.inf, 2, 0]},
+        {"prior_precision": np.ones((3, 3))},
+    ],
+)
+def test_improper_priors(prior, updated):
+    system = system_with(**prior, weights=sparse.csr_array(W), noise_cov=1)
+    system = system.update([1, None, None, None]) if updated else system
+    assert_same(system.to_pymc(y), "z", system.posterior(y))
+
+
+@pytest.mark.parametrize("data", [2.0, [1, 2, 4], [1, None, 4]])
+def test_a_scalar_system_has_scalar_variables(data):
+    system = lgs.LinearGaussianSystem(prior_mean=1, prior_cov=4, weights=3, offset=1, noise_cov=2)
+    for each in system, system.update(1):
+        assert_same(each.to_pymc(data), "z", each.posterior(data), each.log_evidence(data))
+
+
+def test_the_model_is_what_a_user_would_write():
+    frame = pd.DataFrame(W, columns=list("abc"))
+    with pm.Model() as enclosing:
+        model = system_with(prior_cov=1, weights=frame, noise_cov=1).to_pymc(y)
+        with pm.Model("other"):
+            lgs.LinearRegression(W[:2], noise_sd=1, prior_sd=1).to_pymc(y[:2])
+    assert model is enclosing
+    assert [type(rv.owner.op).__name__ for rv in model.basic_RVs] == ["NormalRV"] * 4
+    assert model.coords[model.named_vars_to_dims["z"][0]] == ("a", "b", "c")
+    assert {"weights", "other::X"} <= {data.name for data in model.data_vars}
+
+
+@pytest.mark.parametrize("wrap", [variable, np.asarray])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"prior_mean": -m, "prior_cov": S, "weights": 2 * W, "offset": -b, "noise_cov": R},
+        {"prior_mean": 3, "prior_precision": [1, 2, 3], "noise_precision": 4},
+        {"prior_precision": S, "noise_cov": [1, 2, 3, 4]},
+    ],
+)
+def test_every_parameter_can_be_replaced(changes, wrap):
+    with pm.Model() as model:
+        replacements = {name: wrap(value) for name, value in changes.items()}
+        system_with(prior_cov=1, noise_cov=1).to_pymc(y, **replacements)
+    expected = system_with(**changes)
+    assert_same(model, "z", expected.posterior(y), expected.log_evidence(y))
+
+
+def test_bad_replacements_are_named():
+    system = system_with(prior_cov=1, noise_cov=1)
+    with pytest.raises(TypeError, match="not 'sigma'"):
+        system.to_pymc(y, sigma=1)
+    with pytest.raises(ValueError, match="cannot be replaced"):
+        system.update(y).to_pymc(y, prior_cov=2)
+    with pytest.raises(ValueError, match="`noise_cov` is a PyMC variable"):
+        system_with(prior_cov=1, noise_cov=pt.scalar())
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("replaced", [False, True])
+def test_regression(chunked, replaced, tmp_path):
+    rng = np.random.default_rng(0)
+    X, response, sd = rng.normal(size=(50, 3)), rng.normal(size=50), rng.uniform(1, 2, 50)
+    response[3] = np.nan
+    np.save(tmp_path / "X.npy", X)
+    design = np.load(tmp_path / "X.npy", mmap_mode="r" if chunked else None)
+    with pm.Model() as model:
+        changes = {"noise_sd": variable(0.3)} if replaced else {}
+        regression = lgs.LinearRegression(design, noise_sd=sd, prior_sd=2, intercept=True)
+        regression.to_pymc(response, **changes)
+    exact = lgs.LinearRegression(X, noise_sd=0.3 if replaced else sd, prior_sd=2, intercept=True)
+    assert_same(model, "beta", exact.posterior(response), exact.log_evidence(response))
+    assert model.rvs_to_values[model["y"]].data.size == (5 if chunked else 49)
+
+
+@pytest.mark.parametrize("data", [y, GAPPY[0]])
+def test_gaussian_process(data):
+    kernel = pm.gp.cov.ExpQuad(1, 2)
+    gp = lgs.GaussianProcessRegression(x, kernel, noise_sd=0.3, mean_func=1)
+    assert_same(gp.to_pymc(data), "f", gp.posterior(data), gp.log_evidence(data))
+    other = lgs.GaussianProcessRegression(x, 3 * kernel, noise_sd=1)
+    with pm.Model() as model:
+        changes = {"cov_func": kernel, "noise_sd": variable(0.3), "mean_func": pm.Normal("mean")}
+        other.to_pymc(data, **changes, marginal=True)
+    posterior = lgs.posterior(model)
+    at_one = posterior.log_evidence + posterior["mean"].logpdf(1.0) - stats.norm.logpdf(1.0)
+    assert_close(at_one, gp.log_evidence(data))
+
+
+def test_gaussian_process_with_an_unknown_length():
+    gp = lgs.GaussianProcessRegression(x, pm.gp.cov.ExpQuad(1, 2), noise_sd=0.3)
+    with pm.Model() as model:
+        gp.to_pymc(y, cov_func=pm.gp.cov.ExpQuad(1, pm.Gamma("length", 2, 1)), jitter=0)
+    assert_same(pm.do(model, {"length": 2.0}), "f", gp.posterior(y), gp.log_evidence(y))
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("varying", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_state_space(seed, varying):
+    given, _, data, controls = random_system(seed, varying)
+    system = lgs.StateSpaceSystem(**given | ({"initial_cov": np.inf} if seed == 5 else {}))
+    for each, start in (system, 0), (system.update(data[:2], controls[:2]), 2):
+        path = each.smooth(data[start:], controls[start:])
+        assert_same(each.to_pymc(data[start:], controls[start:]), "x", path, path.log_likelihood)
+
+
+@pytest.mark.parametrize("varying", [False, True])
+def test_every_state_space_parameter_can_be_a_variable(varying):
+    given, _, data, controls = random_system(1, varying)
+    data = np.nan_to_num(data)
+    given |= {"initial_cov": [1, 2], "selection": [[1, 0], [2, 1]]}
+    placeholder = lgs.StateSpaceSystem(
+        transition=np.eye(2), transition_cov=1, observation_cov=1, control=np.eye(2)
+    )
+    with pm.Model() as model:
+        placeholder.to_pymc(data, controls, **{k: variable(v) for k, v in given.items()})
+    path = lgs.StateSpaceSystem(**given).smooth(data, controls)
+    assert_same(model, "x", path, path.log_likelihood)
+
+
+@pytest.mark.parametrize("data", [y, GAPPY[1], y[:1]])
+def test_a_local_level(data):
+    with pm.Model() as model:
+        system = lgs.StateSpaceSystem(transition_cov=9, observation_cov=9)
+        system.to_pymc(data, transition_cov=variable(0.5), observation_cov=variable(2))
+    path = lgs.StateSpaceSystem(transition_cov=0.5, observation_cov=2).smooth(data)
+    assert_same(model, "x", path, path.log_likelihood)
+
+
+def unknown_trend():
+    system = lgs.StateSpaceSystem(
+        transition=[[1, 1], [0, 0.9]], transition_cov=1, observation=[1, 0], observation_cov=0.5
+    )
+    step = pm.HalfNormal("scale", 0.3)
+    system.to_pymc(np.sin(np.arange(15) / 3), transition_cov=[0, step**2])
+
+
+def unknown_kernel():
+    gp = lgs.GaussianProcessRegression(x, pm.gp.cov.Matern32(1, 1), noise_sd=1)
+    gp.to_pymc(y, cov_func=pm.gp.cov.Matern32(1, pm.Gamma("scale", 4, 4)))
+
+
+def unknown_noise():
+    lgs.LinearRegression(W, noise_sd=1, prior_sd=1).to_pymc(y, noise_sd=pm.Gamma("scale", 9, 9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [unknown_trend, unknown_kernel, unknown_noise])
+def test_nuts_agrees_with_the_collapsed_sampler(write):
+    with pm.Model():
+        write()
+        nuts = pm.sample(chains=2, cores=1, target_accept=0.95, random_seed=0, progressbar=False)
+        ours = lgs.sample(random_seed=0)
+    theirs, scale = nuts.posterior["scale"], ours.posterior["scale"]
+    assert abs(theirs.mean() - scale.mean()) < 0.25 * scale.std()
