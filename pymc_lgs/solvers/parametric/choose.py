@@ -1,4 +1,10 @@
-"""Choose how to integrate a family from its structure."""
+"""Choose how to integrate a family from its structure.
+
+`Wide` serves few rows over many independent latents, and `Batched` nearly everything else, after a
+change of basis where that saves digits or makes the precision diagonal. `Nearby` speeds up its
+draws. Each estimates its own rounding error, and `Guarded` hands the doubtful points to
+`Pointwise`, which also takes the families that are too large for the others.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -26,6 +32,7 @@ from pymc_lgs.solvers.parametric.wide import Wide
 _COMFORTABLE = TOLERANCE / 100
 _LONGEST_ROW = 2500
 _LARGEST_TAIL = 6000
+_MOST_DIRECT_FLOATS = 3e7
 _PENCIL_SIZES = range(8, 1500)
 _MOST_WHITENED_COLUMNS = 1500
 _MOST_WHITENED_FLOATS = 1e8
@@ -75,7 +82,11 @@ def _candidate(family: Family, basis: Basis, reference: Array) -> _Candidate | N
     wide = None if direct else Wide.of(reduced, family.size)
     if wide is not None and (error := wide.error(reference)) < np.inf:
         return _Candidate(wide, basis, error)
-    if max(map(longest_row, reduced)) > _LONGEST_ROW:
+    dense_floats = family.size * sum(block.residual.rows for block in direct)
+    if (
+        dense_floats > _MOST_DIRECT_FLOATS
+        or max(map(longest_row, reduced), default=0) > _LONGEST_ROW
+    ):
         return None
     return _batched(family.size, reduced, direct, basis, reference)
 

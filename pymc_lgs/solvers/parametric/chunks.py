@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 
 from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.linear_map import row_slices
+from pymc_lgs.solvers.panels import CACHED_FLOATS
 
-_CACHE_FLOATS = 2**16
 _WORTH_THREADS = 5e-3
 _MOST_THREADS = 8
+_RETAINED_FLOATS = 4_000_000
 
 
 def slices(count: int, floats_each: float, fewest: int = 1) -> list[slice]:
     """Cut ``range(count)`` into runs whose largest array stays in the cache."""
-    step = max(int(_CACHE_FLOATS / floats_each), fewest)
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    return row_slices(count, max(int(CACHED_FLOATS / floats_each), fewest))
 
 
 def run[Job](work: Callable[[Job], None], jobs: Sequence[Job], seconds: float) -> None:
@@ -28,6 +30,7 @@ def run[Job](work: Callable[[Job], None], jobs: Sequence[Job], seconds: float) -
         with np.errstate(all="ignore"):
             work(job)
 
+    _retain_freed_memory()
     with blas.single_threaded() as available:
         threads = min(len(jobs), available, _MOST_THREADS)
         if threads < 2 or seconds < _WORTH_THREADS:
@@ -48,3 +51,13 @@ def run_random[Job](
     """Like `run`, and give each job a random stream of its own."""
     seeded = list(zip(jobs, rng.integers(2**63, size=(len(jobs), 2))))
     run(lambda job: work(job[0], np.random.Generator(np.random.SFC64(job[1]))), seeded, seconds)
+
+
+@cache
+def _retain_freed_memory() -> None:
+    """Free one large block, untouched, after which glibc keeps smaller ones for reuse.
+
+    Otherwise each chunk's temporaries go back to the system and are paged in again, which can
+    take three times as long as the arithmetic.
+    """
+    np.empty(_RETAINED_FLOATS)

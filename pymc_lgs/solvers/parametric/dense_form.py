@@ -10,7 +10,6 @@ from pymc_lgs.solvers.parametric.form import (
     Entries,
     Form,
 )
-from pymc_lgs.solvers.parametric.rows import is_identity
 
 
 class DenseForm:
@@ -45,10 +44,9 @@ class _Product:
         self._select_shape = (rows, self._matrix.shape[0])
         self._gathers = _all_differ(self._select.row)
         self._sources, self._targets = _index(self._select.column), _index(self._select.row)
-        self._scales_rows = not (
-            is_identity(self._select, *self._select_shape)
-            and self._select.coefficient is None
-            and (self._select.value == 1).all()
+        self._in_order = isinstance(self._targets, slice) and len(self._select.row) == rows
+        self._only_gathers = (
+            self._in_order and self._select.coefficient is None and (self._select.value == 1).all()
         )
         constant = inner.entries.column == CONSTANT
         self._placed, self._offset = inner.entries.take(~constant), inner.entries.take(constant)
@@ -69,12 +67,12 @@ class _Product:
     def _selected(self, coefficients: Array) -> Array:
         matrix = self._matrix
         dense = matrix.at(coefficients) if isinstance(matrix, CoefficientMatrix) else matrix
-        if not self._scales_rows:
-            return dense
+        if self._only_gathers:
+            return dense[..., self._sources, :]
         if not self._gathers:
             return _scattered(self._select, coefficients, self._select_shape) @ dense
         scaled = dense[..., self._sources, :] * _values(self._select, coefficients)[:, :, None]
-        if isinstance(self._targets, slice) and scaled.shape[1] == self._select_shape[0]:
+        if self._in_order:
             return scaled
         selected = np.zeros((len(coefficients), self._select_shape[0], dense.shape[-1]))
         selected[:, self._targets] = scaled

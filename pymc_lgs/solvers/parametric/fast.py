@@ -68,12 +68,12 @@ class FastRoute(Integrator):
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
         result = np.empty((repeats.sum(), self.size))
         used = np.flatnonzero(repeats)
-        starts = np.append(0, np.cumsum(repeats[used]))
+        starts = np.cumsum(repeats[used]) - repeats[used]
 
         def work(rows: slice, rng: np.random.Generator) -> None:
             values, error, draw = self.solve(coefficients[used[rows]])
             which = np.repeat(np.arange(len(values)), repeats[used[rows]])
-            out = result[starts[rows.start] : starts[rows.stop]]
+            out = result[starts[rows.start] :][: len(which)]
             for part in chunks.slices(len(which), self.size, 64):
                 out[part] = draw(which[part], rng)
             out[~_trusted(values, error)[which]] = np.nan

@@ -31,7 +31,7 @@ class Pointwise(Integrator):
         shapes = [product.matrix.shape for form in forms for product in form.products]
         self.cost = (
             1e-3
-            + 1e-7 * sum(len(form.entries.row) for form in forms)
+            + 2e-7 * sum(len(form.entries.row) for form in forms)
             + sum(rows * columns * (1e-8 + 5e-11 * min(rows, columns)) for rows, columns in shapes)
         )
         self.gradient_cost = 5 * self.cost

@@ -16,6 +16,7 @@ from pymc_lgs.solvers.parametric.rows import block_rows, columns_in, forms_of, r
 
 _SECONDS_PER_TERM = 4e-9
 _SECONDS_PER_GRAM = 5e-4
+_MOST_LISTED_TERMS = 2e7
 
 
 class Terms(NamedTuple):
@@ -68,8 +69,8 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
         if not dense.all():
             reduced.append(block_rows(block, ~dense))
         for piece in _by_group(block_rows(block, dense)):
-            listing = _SECONDS_PER_TERM * _listed_terms(piece)
-            (direct if listing > direct_cost(piece, family.size) else reduced).append(piece)
+            most = min(direct_cost(piece, family.size) / _SECONDS_PER_TERM, _MOST_LISTED_TERMS)
+            (direct if _listed_terms(piece) > most else reduced).append(piece)
     return [block for block in reduced if block.residual.rows], direct
 
 

@@ -39,14 +39,6 @@ def block_rows(block: FamilyBlock, kept: Array) -> FamilyBlock:
     return FamilyBlock(_form_rows(block.residual, kept), weights, coefficient, partner)  # type: ignore[arg-type]
 
 
-def is_identity(select: Entries, rows: int, columns: int) -> bool:
-    """Tell whether `select` has one entry at each place of the diagonal, in order."""
-    if not len(select.row) == rows == columns:
-        return False
-    every = np.arange(rows)
-    return np.array_equal(select.row, every) and np.array_equal(select.column, every)
-
-
 def _form_rows(form: Form, kept: Array) -> Form:
     position = np.cumsum(kept) - 1
 

@@ -89,7 +89,7 @@ class Wide(FastRoute):
         rest = [each for each in blocks if each is not block]
         rest += [] if dense.all() else [block_rows(block, ~dense)]
         rows = extend(data.residual, size)
-        if max(map(longest_row, rest)) > 1 or np.bincount(rows.column)[:size].max() > 1:
+        if max(map(longest_row, rest), default=2) > 1 or np.bincount(rows.column)[:size].max() > 1:
             return None
         prior = terms_of([gram(each, size) for each in rest])
         if ((prior.row != prior.column) & (prior.row < size)).any():
