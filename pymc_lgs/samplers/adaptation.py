@@ -8,11 +8,11 @@ import numpy as np
 from pymc_lgs.samplers.pool import Pool
 from pymc_lgs.samplers.proposal import Proposal
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
-from pymc_lgs.samplers.weights import effective_size, tempered
+from pymc_lgs.samplers.weights import effective_size, emphasized, tempered
 
 _MOST_ROUNDS = 14
 _MOST_ATTEMPTS = 4
-_GOOD_EFFICIENCY = 0.75
+_GOOD_EFFICIENCY = 0.65
 _LEAST_EFFICIENCY = 0.04
 
 
@@ -111,6 +111,7 @@ class _Learner:
         weights = [tempered(p.log_weights, self._least_worth) for p in self._pools]
         worth = [effective_size(w) for w in [p.weights for p in self._pools[:-1]] + weights[-1:]]
         joined = np.concatenate([w * share for w, share in zip(weights, worth)]) / sum(worth)
+        joined = emphasized(joined, np.concatenate([p.log_density for p in self._pools]))
         points = np.vstack([p.points for p in self._pools])
         most = 1 if points.shape[1] == 1 else min(3 * self._rounds - 2, 10)
         self._proposal = self._proposal.refit(points, joined, most, self._rng)

@@ -141,7 +141,7 @@ def _checked_pool(
         tolerance = _INTERPOLATION_SHARE * demand.error
         # Whatever goes wrong with the stand-in, the true density remains.
         with suppress(SamplerFailed, np.linalg.LinAlgError):
-            surrogate = Surrogate(target, modes[0], tolerance, rng)
+            surrogate = Surrogate(target, modes, tolerance, rng)
             for _ in range(3):
                 pool = sufficient_pool(surrogate.target, modes, demand, rng)
                 error = surrogate.measure_error(pool, rng)

@@ -10,6 +10,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.weights import effective_size, normalized
 
 _OUTER_POINTS = 4
+_TAIL_SCORE = 1.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,16 @@ class Spline:
             low, -high, int(np.clip(1.2 * effective_size(weights) ** (1 / 3), 3, 18))
         )
         knots = np.interp(ndtr(scores), ranks, values[order])
-        return type(self)(knots, scores) if np.diff(knots).min() > 0 else self
+        gaps = np.diff(knots)
+        if gaps.min() <= 0:
+            return self
+        # A tail that the sample has not reached yet looks like an edge, and a proposal with that
+        # edge would never learn better. So no tail may be lighter than a Gaussian one.
+        left, right = np.searchsorted(scores, [-_TAIL_SCORE, _TAIL_SCORE])
+        gaps[:left] = np.maximum.accumulate(gaps[:left][::-1])[::-1]
+        gaps[right - 1 :] = np.maximum.accumulate(gaps[right - 1 :])
+        widened = np.append(0, gaps.cumsum())
+        return type(self)(widened + knots[left] - widened[left], scores)
 
     def from_normal(self, scores: Array) -> Array:
         """Return the values that have these normal scores."""

@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.samplers.weights import effective_size, log_sum
+from pymc_lgs.samplers.weights import effective_size, log_sum, normalized
 
 _EM_STEPS = 12
+_EM_POINTS = 100  # for each component and coordinate
 _CAUCHY_SHARE = 0.03
 
 
@@ -34,7 +35,7 @@ class StudentMixture:
             np.append((1 - _CAUCHY_SHARE) * shares, _CAUCHY_SHARE),
             np.vstack([means, whole[1]]),
             np.linalg.cholesky(np.vstack([covariances, 2 * whole[2]])),
-            np.append(np.full(len(shares), 20.0 + 3 * len(points)), 1.0),
+            np.append(np.full(len(shares), 4.0 + 4 * len(points)), 1.0),
         )
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
@@ -65,7 +66,13 @@ def _em(
     points: Array, weights: Array, components: int, overall: Array, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
     """Return the shares, means and covariances of a Gaussian mixture, by weighted EM."""
-    means = points[:, rng.choice(len(weights), components, p=weights)].T
+    most = _EM_POINTS * components * (1 + len(points))
+    if len(weights) > most:
+        kept = rng.random(len(weights)) < most * weights
+        points, weights = points[:, kept], normalized(np.log(weights[kept].clip(min=1 / most)))
+    # Seeds that are far from the mean are more likely, since the tails need components most.
+    chance = weights * (points**2).sum(axis=0)
+    means = points[:, rng.choice(len(weights), components, p=chance / chance.sum())].T
     shares = np.full(components, 1 / components)
     covariances = np.tile(overall, (components, 1, 1))
     for _ in range(_EM_STEPS):

@@ -12,7 +12,9 @@ from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 _NEGLIGIBLE_LOG_MASS = 15.0
 _MOST_MODES = 16
 _MOST_SWEEPS = 8
+_MIRROR_TOLERANCE = 6.0
 _FARTHEST = 1e9
+_FAR_OFFSETS = np.array([-1e12, -1e4, -10, 0, 10, 1e4, 1e12])
 
 
 def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
@@ -27,7 +29,7 @@ def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
     SamplerFailed
         If no point has positive density, or there are too many modes.
     """
-    modes = _ascend(target, *_scan(target, rng), known=[])
+    modes = _ascend(target, *_first_starts(target, rng), known=[])
     explored: set[bytes] = set()
     for _ in range(_MOST_SWEEPS):
         fresh = [mode for mode in modes if mode.point.tobytes() not in explored]
@@ -72,32 +74,76 @@ def _best_integers(target: Target, mode: Mode) -> Mode:
     return replace(mode, point=point, log_density=height, profiles=tuple(profiles))
 
 
-def _scan(target: Target, rng: np.random.Generator) -> tuple[Array, Array]:
+def _first_starts(target: Target, rng: np.random.Generator) -> tuple[Array, Array]:
     """Return the separate peaks of an even scan around the start, and their heights."""
     size = len(target.start)
     centre = _inside_support(target, rng) if target.discrete.any() else target.start
-    count = target.affordable(0.004, 48 if size <= 2 else 16, 128 if size == 1 else 256)
+    count = target.affordable(0.004, 64 if size <= 2 else 16, 128 if size == 1 else 256)
     cube = _lattice(count, size, rng)
     reach = {1: 30.0, 2: 12.0}.get(size, 3.0)
     points = centre + np.sinh(np.arcsinh(reach) * (2 * cube - 1))
     for axis in np.flatnonzero(target.discrete):
         low, high = extent(target, centre, axis)
         points[1:, axis] = np.floor(low + (high - low + 1) * cube[1:, axis])
-    heights = target.height(points)
-    if heights.max() == -np.inf:
-        points = _inside_support(target, rng)[None]
-        return points, target.height(points)
 
-    # A peak is a point that is far from every higher one.
+    heights, along = _heights_and_lines(target, points, centre, _FAR_OFFSETS)
+    if heights.max() == -np.inf:
+        point = _inside_support(target, rng)[None]
+        return point, target.height(point)
+    most = 8 if size <= 2 or target.discrete.any() else 4
+    peaks = _isolated(cube, heights)[
+        : target.affordable(0.005 / size**2, 4 if size <= 2 else 1, most)
+    ]
+    distant, distant_heights = _distant_location(target, centre, along)
+    return np.vstack([points[peaks], distant]), np.append(heights[peaks], distant_heights)
+
+
+def _isolated(cube: Array, heights: Array) -> Array:
+    """Return the indices of the points that are far from every higher one, highest first."""
+    count, size = cube.shape
     order = np.argsort(-heights, kind="stable")[: np.isfinite(heights).sum()]
     cube = cube[order]
     squares = (cube**2).sum(axis=1)
     gaps = squares[:, None] + squares - 2 * cube @ cube.T
     isolation = np.where(np.tri(len(order), k=-1, dtype=bool), gaps, np.inf).min(axis=1)
-    peaks = order[isolation > min(2 * count ** (-1 / size), 0.28 * size**0.5) ** 2]
-    most = 8 if size <= 2 or target.discrete.any() else 4
-    peaks = peaks[: target.affordable(0.005 / size**2, 3 if size <= 2 else 1, most)]
-    return points[peaks], heights[peaks]
+    return order[isolation > min(2 * count ** (-1 / size), 0.28 * size**0.5) ** 2]
+
+
+def _distant_location(target: Target, centre: Array, along: Array) -> tuple[Array, Array]:
+    """Return a start at the vertices of the parabolas that peak far along the axes, if any do.
+
+    An ascent towards distant data would inflate the noise instead, and under a heavy-tailed prior
+    on the location that is a mode of its own.
+    """
+    axes = np.eye(len(centre))[~target.discrete]
+    shifts, least = [], []
+    for before, axis in zip(*np.nonzero(_line_peaks(along))):
+        x, y = _FAR_OFFSETS[before : before + 3], along[before : before + 3, axis]
+        left, right = np.diff(y) / np.diff(x)
+        shifts.append(axes[axis] * (x[0] + x[1] + left / (left - right) * (x[2] - x[0])) / 2)
+        least.append(y[1])
+    shift = np.reshape(shifts, (-1, len(centre)))
+    better = shift[target.height(centre + shift) > least]
+    points = centre + better.sum(axis=0, keepdims=True)[: len(better)]
+    heights = target.height(points)
+    return points[heights > -np.inf], heights[heights > -np.inf]
+
+
+def _heights_and_lines(
+    target: Target, points: Array, centre: Array, offsets: Array
+) -> tuple[Array, Array]:
+    """Return the heights at the points and along each continuous axis, from a single batch."""
+    lines = centre + np.multiply.outer(offsets, np.eye(len(centre))[~target.discrete])
+    heights = target.height(np.vstack([points, lines.reshape(-1, len(centre))]))
+    return heights[: len(points)], heights[len(points) :].reshape(lines.shape[:2])
+
+
+def _line_peaks(along: Array) -> Array:
+    """Mark the inner points of each line that top both neighbours, other than the middle one."""
+    before, after = along[:-2], along[2:]
+    peaks = (along[1:-1] > np.maximum(before, after)) & (np.minimum(before, after) > -np.inf)
+    peaks[len(peaks) // 2] = False
+    return peaks
 
 
 def _lattice(count: int, size: int, rng: np.random.Generator) -> Array:
@@ -126,21 +172,17 @@ def _other_peaks(target: Target, mode: Mode) -> Array:
     """Return starts that may lead from this mode to another."""
     size = len(mode.point)
     axes = np.eye(size)[~target.discrete]
-    half = target.affordable(0.001 / size, 6, 40)
-    # Spaced for both a neighbouring bump and a location parameter whose data lie far away.
-    distances = 0.25 * (4 * _FARTHEST) ** (np.linspace(0, 1, half) ** 2)
-    lines = mode.point + np.concatenate([-distances[::-1], [0], distances])[:, None, None] * axes
+    distances = np.geomspace(0.3, 300, target.affordable(0.001 / size, 4, 24))
+    offsets = np.concatenate([-distances[::-1], [0], distances])
     flips = np.vstack([axes, axes.sum(axis=0), *(axes[i] + axes[:i] for i in range(len(axes)))])
     mirrors = (mode.point - 2 * flips * mode.point)[: target.affordable(0.002, size + 1, 256)]
 
-    heights = target.height(np.vstack([mirrors, lines.reshape(-1, size)]))
-    mirrored, along = heights[: len(mirrors)], heights[len(mirrors) :].reshape(lines.shape[:2])
-    is_peak = (along[1:-1] > np.maximum(along[:-2], along[2:])) & (
-        np.minimum(along[:-2], along[2:]) > -np.inf
-    )
-    is_peak[half - 1] = False
-    peaks = lines[1:-1][is_peak][np.argsort(-along[1:-1][is_peak])[:4]]
-    starts = [peaks, mirrors[np.abs(mirrored - mode.log_density) < _NEGLIGIBLE_LOG_MASS]]
+    mirrored, along = _heights_and_lines(target, mirrors, mode.point, offsets)
+    step, axis = np.nonzero(_line_peaks(along))
+    peaks = (mode.point + offsets[step + 1, None] * axes[axis])[
+        np.argsort(-along[step + 1, axis])[:4]
+    ]
+    starts = [peaks, mirrors[np.abs(mirrored - mode.log_density) < _MIRROR_TOLERANCE]]
 
     # Another value of an indicator may be likely only once the continuous coordinates follow.
     for axis, found in zip(np.flatnonzero(target.discrete), mode.profiles):

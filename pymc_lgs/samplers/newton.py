@@ -53,19 +53,16 @@ class _Climber:
         return directions @ (slope / np.maximum(bend, np.abs(slope) / _LONGEST_STEP))
 
     def advance(self, candidates: Array, heights: Array) -> None:
-        """Move to the best candidate, and stop after several moves that gain nothing."""
-        best = heights.argmax()
+        """Move to the first peak on the line, as a later one may belong to another mode."""
+        falls = (heights > self.height) & (heights > np.append(heights[1:], -np.inf))
+        best = falls.argmax()
         gain = heights[best] - self.height
         if gain > 0:
             self.point, self.height = candidates[best], float(heights[best])
         else:
             self.basis = self.basis / 4
         self.stalls = self.stalls + 1 if gain < _SMALL_GAIN / 5 else 0
-        self.done = self.stalls >= 5
-
-    def mode(self) -> Mode:
-        root = self.basis / _SPACING_IN_SDS if self.root is None else self.root
-        return Mode(self.point, self.height, root)
+        self.done = self.stalls >= 4
 
 
 def climb(target: Target, starts: Array, heights: Array, known: Sequence[Mode] = ()) -> list[Mode]:
@@ -93,7 +90,23 @@ def climb(target: Target, starts: Array, heights: Array, known: Sequence[Mode] =
             [c for c in active if not c.done], lines, target.height(lines)
         ):
             climber.advance(line, values)
-    return [c.mode() for c in _distinct(climbers, target.discrete)]
+    for climber in climbers:
+        if climber.root is None:
+            climber.root = _widths(target, climber, embed)
+    return [
+        Mode(c.point, c.height, c.root)
+        for c in _distinct(climbers, target.discrete)
+        if c.root is not None
+    ]
+
+
+def _widths(target: Target, climber: _Climber, embed: Array) -> Array:
+    """Return how far the density stays high along each axis, at a wall, a cusp or a plateau."""
+    distances = np.geomspace(1e-9, 1e6, 31)
+    offsets = np.multiply.outer(np.outer([-1, 1], distances), embed)
+    high = target.height(climber.point + offsets) > climber.height - 1
+    unbroken = np.logical_and.accumulate(high, axis=1).sum(axis=1).max(axis=0)
+    return np.diag(distances[np.maximum(unbroken - 1, 0)])
 
 
 def _distinct(climbers: list[_Climber], discrete: Array) -> list[_Climber]:

@@ -36,10 +36,10 @@ class Copula:
         margins: list[Spline | Histogram] = [Spline(unit, unit)] * size
         for axis, profile in zip(np.flatnonzero(discrete), mode.profiles):
             offsets = profile.positions - mode.point[axis]
-            if follow_profiles:
+            near = offsets[profile.log_density >= profile.log_density.max() - 2]
+            if follow_profiles and not profile.is_smooth():
                 margins[axis] = Histogram.of(offsets, profile.log_density)
             else:
-                near = offsets[profile.log_density >= profile.log_density.max() - 2]
                 root[axis, axis] = 1 + np.abs(near).max()
         mixture = StudentMixture(np.ones(1), np.zeros((1, size)), root[None], np.array([df]))
         return cls(mode.point[:, None], frame, tuple(margins), mixture)

@@ -1,6 +1,8 @@
 """A cheap stand-in for a costly density, which refines itself where it is asked."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -25,28 +27,23 @@ class Surrogate:
 
     Parameters
     ----------
-    exact, mode
-        The costly target and its heaviest mode.
+    exact, modes
+        The costly target and its modes, each of which gets an interpolant of its own.
     tolerance
         The root mean square error in the log density, over the posterior, to aim below.
+
+    Raises
+    ------
+    SamplerFailed
+        At any time, if the density turns out not to be smooth.
     """
 
     def __init__(
-        self, exact: Target, mode: Mode, tolerance: float, rng: np.random.Generator
+        self, exact: Target, modes: Sequence[Mode], tolerance: float, rng: np.random.Generator
     ) -> None:
-        self._exact, self._mode, self._tolerance = exact, mode, tolerance
-        self._frame = mode.frame()
-        size = len(mode.point)
-        self._points, self._values = np.empty((0, size)), np.empty(0)
-        self._lengths = np.full(size, 5.0)
-        normal = rng.standard_normal((6 + (size + 1) * (size + 2), size))
-        self._evaluate(mode.point + 1.5 * normal @ mode.root.T)
-        self._fit = self._refit()
-
-    @property
-    def target(self) -> Target:
-        """The stand-in."""
-        return replace(self._exact, log_density=self._log_density, cost=2e-6)
+        self._modes, self._tolerance = modes, tolerance
+        self._patches = [_Patch(exact, mode, rng) for mode in modes]
+        self.target = replace(exact, log_density=self._log_density, cost=2e-6)
 
     def measure_error(self, pool: Pool, rng: np.random.Generator) -> float:
         """Return the root mean square error of the pool's values, from fresh evaluations.
@@ -61,45 +58,74 @@ class Surrogate:
         ranks = [rng.uniform(edges[:-1], edges[1:]).astype(int), points.argmin(0), points.argmax(0)]
         checked = draws[np.concatenate(ranks)]
         shares = np.append(np.diff(edges), np.ones(len(checked) - _CHECKS))
-        errors = self._evaluate(pool.points[checked]) - pool.log_density[checked]
+        exact = self._by_patch(_Patch.evaluate, pool.points[checked])
         self._tolerance /= 3
-        self._fit = self._refit()
-        return float(np.sqrt(np.average(errors**2, weights=shares)))
+        return float(np.sqrt(np.average((exact - pool.log_density[checked]) ** 2, weights=shares)))
 
     def _log_density(self, points: Array) -> Array:
+        return self._by_patch(partial(_Patch.interpolate, tolerance=self._tolerance), points)
+
+    def _by_patch(self, method: Callable[["_Patch", Array], Array], points: Array) -> Array:
+        """Apply the method to each point, on the patch of the nearest mode."""
+        scores = [(points - mode.point) @ np.linalg.inv(mode.root).T for mode in self._modes]
+        owners = np.square(scores).sum(axis=2).argmin(axis=0)
+        values = np.empty(len(points))
+        for owner in np.unique(owners):
+            values[owners == owner] = method(self._patches[owner], points[owners == owner])
+        return values
+
+
+class _Patch:
+    """The interpolant around one mode."""
+
+    def __init__(self, exact: Target, mode: Mode, rng: np.random.Generator) -> None:
+        self._exact, self._mode, self._frame = exact, mode, mode.frame()
+        size = len(mode.point)
+        self._points, self._values = np.empty((0, size)), np.empty(0)
+        self._lengths = np.full(size, 5.0)
+        # The outer nodes keep a Gaussian core from vouching for tails that were never seen.
+        inner, outer = rng.standard_normal((4 + (size + 1) * (size + 2), size)), np.eye(size)
+        self.evaluate(mode.point + np.vstack([1.5 * inner, 5 * outer, -5 * outer]) @ mode.root.T)
+
+    def interpolate(self, points: Array, tolerance: float) -> Array:
+        """Return the log density, after adding nodes until few points are left in doubt."""
         values = np.empty(len(points))
         pending = np.arange(len(points))
-        while True:
+        while len(pending):
             scores = self._scores(points[pending])
             mean, error = self._fit.predict(scores)
             values[pending] = self._mode.log_density + mean
-            # The bound is that of the highest value the point could plausibly have.
-            doubtful = error > self._tolerance * self._slack(mean + 3 * error)
-            pending, scores, mean = pending[doubtful], scores[doubtful], mean[doubtful]
-            likeliest = np.argsort(-mean)[np.sort(-mean) < _DEEPEST_NODE]
-            if len(likeliest) < 4 or len(self._points) > _MOST_NODES:
-                break
-            likeliest = likeliest[:: 1 + len(likeliest) // 200]
-            allowed = self._tolerance * self._slack(mean[likeliest]) / 2
-            most = 4 + len(self._fit.nodes) // 2
-            chosen = likeliest[self._fit.most_informative(scores[likeliest], allowed, most)]
+            # The bound is that for the highest value that the point could plausibly have.
+            doubtful = error > tolerance * self._slack(mean + 3 * error)
+            pending = pending[doubtful]
+            chosen = self._next_nodes(scores[doubtful], mean[doubtful], tolerance)
             if not len(chosen):
                 break
-            values[pending[chosen]] = self._evaluate(points[pending[chosen]])
-            self._fit = self._refit()
+            values[pending[chosen]] = self.evaluate(points[pending[chosen]])
             pending = np.delete(pending, chosen)
-            if not len(pending):
-                break
         values[pending] = self._exact.evaluate(points[pending])
         return values
 
-    def _evaluate(self, points: Array) -> Array:
+    def evaluate(self, points: Array) -> Array:
+        """Return the true log density, and keep the points as nodes."""
         values = self._exact.evaluate(points)
         self._points = np.vstack([self._points, points])
         self._values = np.append(self._values, values)
+        self.__dict__.pop("_fit", None)
         return values
 
-    def _refit(self) -> Kriging:
+    def _next_nodes(self, scores: Array, mean: Array, tolerance: float) -> Array:
+        """Return the indices of the doubtful points that would settle the others."""
+        eligible = np.flatnonzero(mean > -_DEEPEST_NODE)
+        if len(eligible) < 4 or len(self._points) > _MOST_NODES:
+            return eligible[:0]
+        eligible = eligible[:: 1 + len(eligible) // 200]
+        allowed = tolerance * self._slack(mean[eligible]) / 2
+        most = 4 + len(self._points) // 2
+        return eligible[self._fit.most_informative(scores[eligible], allowed, most)]
+
+    @cached_property
+    def _fit(self) -> Kriging:
         scores, values = self._scores(self._points), self._values - self._mode.log_density
         usable = values > -_DEEPEST_NODE
         size = scores.shape[1]
@@ -108,7 +134,7 @@ class Surrogate:
         slack = self._slack(values[usable])
         fit = Kriging.tuned(scores[usable], values[usable], slack, self._lengths)
         mean, error = fit.predict(scores[~usable])
-        if (mean - 3 * error > -_DEEPEST_NODE / 3).any():
+        if (mean - 3 * error > -_DEEPEST_NODE / 4).any():
             raise SamplerFailed("the density has a cliff, which cannot be interpolated")
         self._lengths = fit.lengths
         return fit

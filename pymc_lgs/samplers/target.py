@@ -65,6 +65,12 @@ class Profile:
     positions: Array
     log_density: Array
 
+    def is_smooth(self) -> bool:
+        """Return whether it is a single wide hump, which a continuous density fits as well."""
+        top = self.log_density.max()
+        rises = np.diff(self.log_density[self.log_density > top - 20]) > 0
+        return bool((self.log_density > top - 2).sum() > 10 and (rises[1:] <= rises[:-1]).all())
+
 
 @dataclass(frozen=True)
 class Mode:

@@ -4,6 +4,8 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 
+_TAIL_SHARE = 0.25
+
 
 def log_sum(log_terms: Array) -> Array:
     """Return the log of the sum over the first axis."""
@@ -43,3 +45,18 @@ def tail_index(weights: Array) -> float:
     count = int(np.sqrt(np.count_nonzero(weights)))
     largest = np.log(np.sort(weights)[-count - 1 :])
     return float(largest[1:].mean() - largest[0])
+
+
+def emphasized(weights: Array, log_density: Array) -> Array:
+    """Return the weights of a density of the same shape, with more of its mass in the tails.
+
+    A proposal fitted to it reaches beyond the target in every direction in which the target
+    extends, so its next sample shows whether there is more. Going by rank, unlike a power of the
+    density, it stays proper however heavy the tails are.
+    """
+    order = log_density.argsort()
+    order = order[weights[order] > 0]
+    mass_below = weights[order].cumsum()
+    raised = np.zeros(len(weights))
+    raised[order] = weights[order] * (mass_below + 1e-5) ** -0.8
+    return (1 - _TAIL_SHARE) * weights + _TAIL_SHARE * raised / raised.sum()
