@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import linalg
@@ -14,6 +15,8 @@ from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.problem import AffineMap
 from pymc_lgs.solvers.solution import Solution
+
+_MOST_LATENTS_FOR_QR = 1000
 
 
 class Layout(NamedTuple):
@@ -30,6 +33,23 @@ class Layout(NamedTuple):
         if self.dims is None:
             return shaped
         return xr.DataArray(shaped, dims=self.dims, coords=self.coords, name=self.name)
+
+    def read(self, x: Any) -> Array:
+        """Return points as an array, in the order of the labels where both have them."""
+        dims, coords = self.dims or (), self.coords or {}
+        if isinstance(x, pd.Series | pd.DataFrame) and 0 < len(dims) <= x.ndim:
+            names = ("point", *dims)[-x.ndim :]
+            x = xr.DataArray(x.to_numpy(float), dict(zip(names, map(list, x.axes))), names)
+        if isinstance(x, xr.DataArray) and set(dims) <= set(x.dims):
+            x = x.transpose(..., *dims)
+            for dim in set(dims) & set(coords) & set(x.indexes):
+                theirs, ours = x.indexes[dim], pd.Index(np.asarray(coords[dim]))
+                if theirs.equals(ours):
+                    continue
+                if not (theirs.is_unique and len(theirs) == len(ours) and theirs.isin(ours).all()):
+                    raise ValueError(f"The '{dim}' labels of `x` are not those of `mean`.")
+                x = x.isel({dim: theirs.get_indexer(ours)})
+        return np.asarray(x, dtype=float)
 
 
 class Gaussian(ABC):
@@ -87,11 +107,14 @@ class Gaussian(ABC):
         """The inverse of `cov`. A singular distribution has none, and raises a ValueError."""
         return linalg.cho_solve((self._root, True), np.eye(self._mean.size))
 
+    def _cholesky(self) -> Array | None:
+        """Return the lower Cholesky factor of `cov`, or None if rounding hides it."""
+        root, failed = linalg.lapack.dpotrf(self.cov, lower=True)
+        return None if failed or (np.diag(root) ** 2 < 1e-10 * np.diag(self.cov)).any() else root
+
     @cached_property
     def _root(self) -> Array:
-        root, failed = linalg.lapack.dpotrf(self.cov, lower=True)
-        # A pivot this small against its variance is rounding error, not information.
-        if failed or (np.diag(root) ** 2 < 1e-12 * np.diag(self.cov)).any():
+        if (root := self._cholesky()) is None:
             raise ValueError(
                 "This Gaussian is singular to working precision: some elements are fixed by the "
                 "others, so it has no precision matrix and no density. Use `.cov` or `.sample`."
@@ -111,7 +134,7 @@ class Gaussian(ABC):
         float or ndarray
             One value for each point.
         """
-        points, shape = np.asarray(x, dtype=float), self._layout.shape
+        points, shape = self._layout.read(x), self._layout.shape
         leading = points.shape[: points.ndim - len(shape)]
         if points.shape != (*leading, *shape):
             raise ValueError(f"`x` has shape {points.shape}, which must end in {shape}.")
@@ -161,6 +184,18 @@ class SolvedGaussian(Gaussian):
 
     def _covariance(self) -> Array:
         return self._solution.covariance(self._matrix)
+
+    def _cholesky(self) -> Array | None:
+        size, latents = self._matrix.shape
+        if size > latents:
+            return None
+        if latents > _MOST_LATENTS_FOR_QR:
+            return super()._cholesky()
+        # Forming the covariance first would square the condition number.
+        root = self._matrix @ self._solution.colour(np.eye(latents))
+        lower = np.linalg.qr(root.T, mode="r").T
+        resolved = np.abs(np.diag(lower)) > 1e-9 * np.linalg.norm(lower, axis=1)
+        return lower * np.sign(np.diag(lower)) if resolved.all() else None
 
     def _deviations(self, count: int, rng: np.random.Generator) -> Array:
         noise = rng.standard_normal((count, self._matrix.shape[1])).T

@@ -98,7 +98,7 @@ class LinearGaussianSystem(StaticSystem):
             matrix = read_weights(weights, "weights")
             if matrix.ndim == 1 and latents.size > 1 and np.size(y) == 1:
                 matrix, weights = latents.vector(weights, "weights")[None], None
-            matrix, rows = _read_rows(latents, matrix, weights)
+            matrix, rows = _read_rows(latents, matrix, weights, offset, noise and noise[1])
         return self._updated(y, sensor.moved_to(matrix, rows, offset, noise))
 
     def to_pymc(self, y: Any = None, **parameters: Any) -> "pm.Model":
@@ -134,6 +134,8 @@ def _read_rows(latents: Axis, matrix: Any, source: Any, *others: Any) -> tuple[A
     """Return the weights as a matrix, and its rows, labelled by `others` if not by itself."""
     if matrix.ndim == 0:
         rows = latents._replace(dim="observation")
+        if rows.labels is None:
+            rows = Axis.of(rows.size, rows.dim, *((value, 0) for value in others))
         return matrix.item() * identity(latents.size).parts[0].values, rows
     if matrix.ndim == 1 and matrix.size and latents.size > 1:
         raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.errors import UnidentifiedError
+from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.choose import solve
@@ -49,7 +49,8 @@ class Prior:
     axis : Axis
         The elements of ``z``.
     blocks : tuple of Block
-        The log density of ``v``, up to a constant.
+        The log density of ``v``, up to a constant. Only the first may have a partner, which is
+        then a sparse precision.
     basis : ndarray, sparse array or None
         None means that ``v`` is ``z`` itself.
     origin : ndarray or None
@@ -94,7 +95,16 @@ class Prior:
     def condition(self, likelihood: Likelihood) -> Solution:
         """Return the posterior of ``v``."""
         blocks = self.blocks + self._blocks_of(likelihood)
-        return solve(Problem(self.size, blocks, self._name_columns, constant=likelihood.constant))
+        solution = solve(Problem(self.size, blocks, self._name_columns, None, likelihood.constant))
+        if (precision := self.blocks[0].partner) is not None:
+            # The solver takes a precision's entries as exact, so rounding can hide a singular one.
+            inflation = precision.matrix.tocsr().diagonal() * solution.variances(
+                identity(self.size)
+            )
+            if np.finfo(float).eps * inflation.sum() > 0.01:
+                names = quoted(self.axis.names(np.flatnonzero(inflation > inflation.max() / 100)))
+                raise UnidentifiedError(f"`prior_precision` is singular, and leaves {names} free.")
+        return solution
 
     @cached_property
     def solution(self) -> Solution:

@@ -127,6 +127,6 @@ class LinearRegression(StaticSystem):
     def _sensor_at(self, X: Any, noise_sd: Any) -> Sensor:
         matrix, rows = self._sensor.weights, self._sensor.axis
         if X is not None:
-            matrix, rows = read_rows(self._columns, read_weights(X, "X"), X, "X")
+            matrix, rows = read_rows(self._columns, read_weights(X, "X"), X, "X", noise_sd)
         noise = None if noise_sd is None else ("noise_sd", noise_sd)
         return self._sensor.moved_to(matrix, rows, None, noise)

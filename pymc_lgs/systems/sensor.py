@@ -170,8 +170,10 @@ def _independent(signal: AffineMap, variances: Array, readings: Array) -> Likeli
 
 def _correlated(signal: AffineMap, noise: Covariance | Precision, readings: Array) -> Likelihood:
     """Whiten the readings, in one block for each pattern of missing values."""
-    weights = signal.matrix.toarray()
-    patterns, which = np.unique(~np.isnan(readings), axis=0, return_inverse=True)
+    weights, size = signal.matrix.toarray(), signal.matrix.shape[1]
+    patterns, which = ~np.isnan(readings), np.zeros(1)
+    if len(readings) > 1:
+        patterns, which = np.unique(patterns, axis=0, return_inverse=True)
     blocks, constant = [], 0.0
     for number, seen in enumerate(patterns):
         if not seen.any():
@@ -180,8 +182,8 @@ def _correlated(signal: AffineMap, noise: Covariance | Precision, readings: Arra
         mean = group.mean(axis=0)
         columns = np.column_stack([weights, signal.offset - mean, (group - mean).T])
         whitened, log_determinant = noise.whiten(columns, seen)
-        rows, offset, scatter = np.split(whitened, weights.shape[1] + np.arange(2), axis=1)
-        blocks.append(Block(AffineMap(LinearMap.of(rows), offset[:, 0]), float(len(group))))
+        residual = AffineMap(LinearMap.of(whitened[:, :size]), whitened[:, size])
+        blocks.append(Block(residual, float(len(group))))
         constant += len(group) * (log_determinant - seen.sum() * LOG_ROOT_2PI)
-        constant -= 0.5 * (scatter**2).sum()
+        constant -= 0.5 * (whitened[:, size + 1 :] ** 2).sum()
     return Likelihood(tuple(blocks), constant)

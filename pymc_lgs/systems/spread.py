@@ -50,8 +50,9 @@ class Covariance(NamedTuple):
 
     def whiten(self, columns: Array, seen: Array) -> tuple[Array, float]:
         """Decorrelate the rows that were seen, and return the log determinant of doing so."""
-        lower = linalg.cholesky(self.matrix[np.ix_(seen, seen)], lower=True)
-        whitened = linalg.solve_triangular(lower, columns[seen], lower=True)
+        lower = linalg.cholesky(self.matrix[seen][:, seen], lower=True, check_finite=False)
+        # SciPy's `solve_triangular` wakes every BLAS thread, however small the matrix.
+        whitened = linalg.blas.dtrsm(1.0, lower, columns[seen], lower=True)
         return whitened, -np.log(lower.diagonal()).sum()
 
 

@@ -123,6 +123,14 @@ def test_a_singular_precision_is_an_improper_prior(convert, order):
         system.log_evidence(values)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
+def test_rounding_does_not_make_a_singular_precision_proper(convert):
+    for seed in range(20):
+        precision = convert(random_cov(np.random.default_rng(seed), 4, rank=3))
+        with pytest.raises(ValueError, match="improper"):
+            lgs.LinearGaussianSystem(prior_precision=precision, noise_cov=1).log_evidence(y)
+
+
 def test_update_takes_a_new_batch():
     first = lgs.LinearGaussianSystem(prior_cov=S, weights=W[:1], offset=b[:1], noise_cov=[2.0])
     with pytest.raises(ValueError, match="noise was given row by row"):

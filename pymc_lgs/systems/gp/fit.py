@@ -131,5 +131,7 @@ class FunctionValues(Gaussian):
         return cov
 
     def _deviations(self, count: int, rng: np.random.Generator) -> Array:
-        root = pivoted_root(self.cov)
+        random = self._diagonal > 0
+        cancelled = (self._prior_variances[random] / self._diagonal[random]).max(initial=1.0)
+        root = pivoted_root(self.cov, min(cancelled * np.finfo(float).eps, 1e-5))
         return rng.standard_normal((count, root.shape[1])) @ root.T
