@@ -30,7 +30,7 @@ class Pointwise(Integrator):
         forms = [form for block in family.blocks for form in forms_of(block)]
         shapes = [product.matrix.shape for form in forms for product in form.products]
         self.cost = (
-            1e-3
+            2e-4
             + 2e-7 * sum(len(form.entries.row) for form in forms)
             + sum(rows * columns * (1e-8 + 5e-11 * min(rows, columns)) for rows, columns in shapes)
         )
