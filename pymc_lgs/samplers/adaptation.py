@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_lgs.samplers.frontier import scout
 from pymc_lgs.samplers.pool import Pool
 from pymc_lgs.samplers.proposal import Proposal
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 from pymc_lgs.samplers.weights import effective_size, emphasized, tempered
 
 _MOST_ROUNDS = 14
+_EASY_ROUNDS = 2  # a shape that is fitted well this soon has no thin ridge to scout along
 _MOST_ATTEMPTS = 4
 _GOOD_EFFICIENCY = 0.65
-_LEAST_EFFICIENCY = 0.04
+_LEAST_EFFICIENCY = 0.06
 
 
 @dataclass
@@ -64,7 +66,12 @@ def sufficient_pool(
         while (factor := demand.shortfall(pool)) > 1 and factor * len(pool) <= limit:
             pool = _grown(target, pool, factor * len(pool), demand, rng)
         if factor <= 1:
-            return pool
+            if learner.rounds <= _EASY_ROUNDS and pool.efficiency > _GOOD_EFFICIENCY:
+                return pool
+            uncovered, joined = scout(target, pool, demand.error / 3, rng)
+            if uncovered < demand.error / 10:
+                return pool
+            pool = joined
         learner.learn(pool)
     raise SamplerFailed("the density has tails that no proposal covers")
 
@@ -86,7 +93,7 @@ class _Learner:
         self._target, self._rng = target, rng
         self._proposal = Proposal.around(modes, target.discrete)
         self._pools: list[Pool] = []
-        self._rounds = 0
+        self.rounds = 0
         size = len(target.start)
         self._least_worth = 20 + 10 * size
         self._count = (400 + 100 * size + 3 * size**2) * min(len(modes), 4)
@@ -98,20 +105,20 @@ class _Learner:
             pool = Pool.draw(self._target, self._proposal, self._count, self._rng)
             history.append(pool.efficiency)
             stalled = len(history) > 2 and 0.1 < history[-1] < 1.1 * max(history[:-1])
-            good = self._rounds > 0 and history[-1] > _GOOD_EFFICIENCY
-            if good or stalled or self._rounds >= _MOST_ROUNDS:
+            good = self.rounds > 0 and history[-1] > _GOOD_EFFICIENCY
+            if good or stalled or self.rounds >= _MOST_ROUNDS:
                 return pool
             self.learn(pool)
             self._count = max(self._count, min(int(1.5 * self._count), 4000))
 
     def learn(self, pool: Pool) -> None:
         """Refit the proposal to this pool and the two before it, each counted by its worth."""
-        self._rounds += 1
+        self.rounds += 1
         self._pools = [*self._pools[-2:], pool]
         weights = [tempered(p.log_weights, self._least_worth) for p in self._pools]
         worth = [effective_size(w) for w in [p.weights for p in self._pools[:-1]] + weights[-1:]]
         joined = np.concatenate([w * share for w, share in zip(weights, worth)]) / sum(worth)
         joined = emphasized(joined, np.concatenate([p.log_density for p in self._pools]))
         points = np.vstack([p.points for p in self._pools])
-        most = 1 if points.shape[1] == 1 else min(3 * self._rounds - 2, 10)
+        most = 1 if points.shape[1] == 1 else min(3 * self.rounds - 2, 10)
         self._proposal = self._proposal.refit(points, joined, most, self._rng)

@@ -24,8 +24,7 @@ def mass_at_failures(target: Target, pool: Pool, rng: np.random.Generator) -> fl
     failed = np.isnan(pool.log_density)
     if not failed.any():
         return 0.0
-    centre = pool.weights @ pool.points
-    spread = pool.weights @ np.abs(pool.points - centre) + 1e-300
+    centre, spread = pool.weights @ pool.points, pool.spread
     lost = pool.points[rng.permutation(np.flatnonzero(failed))[:_MOST_EXAMINED]]
     valid = rng.permutation(np.flatnonzero(~failed))[:4000]
     neighbours = valid[_nearest((lost - centre) / spread, (pool.points[valid] - centre) / spread)]

@@ -9,18 +9,18 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.adaptation import Demand, sufficient_pool
 from pymc_lgs.samplers.failures import mass_at_failures
-from pymc_lgs.samplers.kernel import Candidates, holding_time
+from pymc_lgs.samplers.kernel import Candidates, stickiness
 from pymc_lgs.samplers.modes import find_mode
 from pymc_lgs.samplers.pool import Pool
 from pymc_lgs.samplers.surrogate import Surrogate, worth_interpolating
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
-from pymc_lgs.samplers.weights import effective_size, log_sum, tail_index
+from pymc_lgs.samplers.weights import effective_size, tail_index
 
 __all__ = ["Chains", "find_mode", "integrate", "sample"]
 
 _WARMUP = 15
 _LEAST_CANDIDATES = 2000  # fewer would leave the checks blind
-_LONGEST_HOLD = 2.4  # in the stickiest 5% of the mass, so tail ESS is at least 40% of the draws
+_LARGEST_LOG_DENSITY = 1e13  # beyond it, rounding hides the shape
 _INTERPOLATION_SHARE = 0.25  # of the Monte Carlo error
 
 
@@ -84,10 +84,10 @@ def sample(
         supply = effective_size(pool.weights) / count
         if supply < 1.05:
             return 1.15 / supply
-        hold = holding_time(pool.weights, count, mass=0.05)
-        return 1.1 * hold / _LONGEST_HOLD if hold > _LONGEST_HOLD else 1.0
+        excess = stickiness(pool.weights, count)
+        return 1.1 * excess if excess > 1 else 1.0
 
-    demand = Demand(shortfall, most=30 * count, error=count**-0.5, progress=progress)
+    demand = Demand(shortfall, most=20 * count, error=count**-0.5, progress=progress)
     pool, interpolation_error = _checked_pool(target, modes, demand, rng)
     failed_mass = mass_at_failures(target, pool, rng)
     states, accepted = Candidates.select(pool.log_weights, count, rng).walk(chains, rng)
@@ -125,18 +125,20 @@ def integrate(
             return 1.15 * lack
         return 2.0 if tail_index(pool.weights) > 0.6 else 1.0
 
-    most = int(30 * max(tolerance**-2, _LEAST_CANDIDATES))
+    most = int(20 * max(tolerance**-2, _LEAST_CANDIDATES))
     demand = Demand(shortfall, most, tolerance, progress=lambda fraction: None)
     pool, interpolation_error = _checked_pool(target, modes, demand, rng)
     mass_at_failures(target, pool, rng)
     error = np.sqrt(variance(pool) + (interpolation_error or 0) ** 2)
-    return float(log_sum(pool.log_weights) - np.log(len(pool))), float(error)
+    return pool.log_integral, float(error)
 
 
 def _checked_pool(
     target: Target, modes: Sequence[Mode], demand: Demand, rng: np.random.Generator
 ) -> tuple[Pool, float | None]:
     """Return a pool that meets the demand, and its measured error if it was interpolated."""
+    if abs(modes[0].log_density) > _LARGEST_LOG_DENSITY:
+        raise SamplerFailed(f"the log density reaches {modes[0].log_density:.1e}")
     if worth_interpolating(target):
         tolerance = _INTERPOLATION_SHARE * demand.error
         # Whatever goes wrong with the stand-in, the true density remains.

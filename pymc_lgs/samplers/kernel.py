@@ -12,6 +12,8 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 
+_TAIL_MASS = 0.05
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -47,15 +49,17 @@ class Candidates:
         return self.indices[states].reshape(chains, -1), accepted.reshape(chains, -1)
 
 
-def holding_time(weights: Array, count: int, mass: float) -> float:
-    """Return the autocorrelation time in the stickiest region of this mass, with `count` survivors.
+def stickiness(weights: Array, count: int) -> float:
+    """Return how much longer than is tolerable the chains would stick, with `count` survivors.
 
-    It bounds the cost in effective draws of any event that is at least this likely. Being a
-    function of the weights alone, it judges the proposal and not the luck of one chain.
+    At one, the tail ESS is at least 40% of the draws and no single state is likely to spoil it.
+    Being a function of the weights alone, it judges the proposal and not the luck of one chain.
     """
     weights = np.sort(weights)[::-1]
     above = weights.cumsum()
     # The ceiling under which `count` points are expected to survive.
     ceiling = ((1 - above + weights)[:count] / (count - np.arange(count))).min()
-    stickiest = weights[: np.searchsorted(above, mass) + 1]
-    return float(2 * np.average(np.maximum(stickiest / ceiling, 1), weights=stickiest) - 1)
+    stickiest = weights[: np.searchsorted(above, _TAIL_MASS) + 1]
+    stays = np.maximum(stickiest / ceiling, 1)
+    autocorrelation_time = 2 * np.average(stays, weights=stickiest) - 1
+    return float(max(0.4 * autocorrelation_time, 3 * stays[0] / np.sqrt(_TAIL_MASS * count)))

@@ -6,15 +6,13 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.newton import climb
-from pymc_lgs.samplers.profiles import extent, profile
+from pymc_lgs.samplers.profiles import profile
+from pymc_lgs.samplers.starts import first_starts, other_starts
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 
 _NEGLIGIBLE_LOG_MASS = 15.0
 _MOST_MODES = 16
 _MOST_SWEEPS = 8
-_MIRROR_TOLERANCE = 6.0
-_FARTHEST = 1e9
-_FAR_OFFSETS = np.array([-1e12, -1e4, -10, 0, 10, 1e4, 1e12])
 
 
 def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
@@ -29,14 +27,14 @@ def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
     SamplerFailed
         If no point has positive density, or there are too many modes.
     """
-    modes = _ascend(target, *_first_starts(target, rng), known=[])
+    modes = _ascend(target, *first_starts(target, rng), known=[])
     explored: set[bytes] = set()
     for _ in range(_MOST_SWEEPS):
         fresh = [mode for mode in modes if mode.point.tobytes() not in explored]
         if not fresh:
             break
         explored.update(mode.point.tobytes() for mode in fresh)
-        starts = np.vstack([_other_peaks(target, mode) for mode in fresh])
+        starts = np.vstack([other_starts(target, mode) for mode in fresh])
         modes = _ascend(target, starts, target.height(starts), known=modes)
         if len(modes) > _MOST_MODES and not target.discrete.any():
             raise SamplerFailed(f"the density has more than {_MOST_MODES} modes")
@@ -61,132 +59,14 @@ def _ascend(target: Target, starts: Array, heights: Array, known: list[Mode]) ->
         starts = np.array([mode.point for mode in modes])[moved]
         heights = np.array([mode.log_density for mode in modes])[moved]
     modes = sorted(modes, key=lambda mode: -mode.log_mass)
-    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE_LOG_MASS]
+    return [mode for mode in modes if mode.log_mass >= modes[0].log_mass - _NEGLIGIBLE_LOG_MASS]
 
 
 def _best_integers(target: Target, mode: Mode) -> Mode:
     """Move each discrete coordinate in turn to the top of its profile."""
     point, height, profiles = mode.point.copy(), mode.log_density, []
-    for axis in np.flatnonzero(target.discrete):
+    for axis in np.flatnonzero(target.discrete).tolist():
         profiles.append(found := profile(target, point, axis))
         best = found.log_density.argmax()
         point[axis], height = found.positions[best], float(found.log_density[best])
     return replace(mode, point=point, log_density=height, profiles=tuple(profiles))
-
-
-def _first_starts(target: Target, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Return the separate peaks of an even scan around the start, and their heights."""
-    size = len(target.start)
-    centre = _inside_support(target, rng) if target.discrete.any() else target.start
-    count = target.affordable(0.004, 64 if size <= 2 else 16, 128 if size == 1 else 256)
-    cube = _lattice(count, size, rng)
-    reach = {1: 30.0, 2: 12.0}.get(size, 3.0)
-    points = centre + np.sinh(np.arcsinh(reach) * (2 * cube - 1))
-    for axis in np.flatnonzero(target.discrete):
-        low, high = extent(target, centre, axis)
-        points[1:, axis] = np.floor(low + (high - low + 1) * cube[1:, axis])
-
-    heights, along = _heights_and_lines(target, points, centre, _FAR_OFFSETS)
-    if heights.max() == -np.inf:
-        point = _inside_support(target, rng)[None]
-        return point, target.height(point)
-    most = 8 if size <= 2 or target.discrete.any() else 4
-    peaks = _isolated(cube, heights)[
-        : target.affordable(0.005 / size**2, 4 if size <= 2 else 1, most)
-    ]
-    distant, distant_heights = _distant_location(target, centre, along)
-    return np.vstack([points[peaks], distant]), np.append(heights[peaks], distant_heights)
-
-
-def _isolated(cube: Array, heights: Array) -> Array:
-    """Return the indices of the points that are far from every higher one, highest first."""
-    count, size = cube.shape
-    order = np.argsort(-heights, kind="stable")[: np.isfinite(heights).sum()]
-    cube = cube[order]
-    squares = (cube**2).sum(axis=1)
-    gaps = squares[:, None] + squares - 2 * cube @ cube.T
-    isolation = np.where(np.tri(len(order), k=-1, dtype=bool), gaps, np.inf).min(axis=1)
-    return order[isolation > min(2 * count ** (-1 / size), 0.28 * size**0.5) ** 2]
-
-
-def _distant_location(target: Target, centre: Array, along: Array) -> tuple[Array, Array]:
-    """Return a start at the vertices of the parabolas that peak far along the axes, if any do.
-
-    An ascent towards distant data would inflate the noise instead, and under a heavy-tailed prior
-    on the location that is a mode of its own.
-    """
-    axes = np.eye(len(centre))[~target.discrete]
-    shifts, least = [], []
-    for before, axis in zip(*np.nonzero(_line_peaks(along))):
-        x, y = _FAR_OFFSETS[before : before + 3], along[before : before + 3, axis]
-        left, right = np.diff(y) / np.diff(x)
-        shifts.append(axes[axis] * (x[0] + x[1] + left / (left - right) * (x[2] - x[0])) / 2)
-        least.append(y[1])
-    shift = np.reshape(shifts, (-1, len(centre)))
-    better = shift[target.height(centre + shift) > least]
-    points = centre + better.sum(axis=0, keepdims=True)[: len(better)]
-    heights = target.height(points)
-    return points[heights > -np.inf], heights[heights > -np.inf]
-
-
-def _heights_and_lines(
-    target: Target, points: Array, centre: Array, offsets: Array
-) -> tuple[Array, Array]:
-    """Return the heights at the points and along each continuous axis, from a single batch."""
-    lines = centre + np.multiply.outer(offsets, np.eye(len(centre))[~target.discrete])
-    heights = target.height(np.vstack([points, lines.reshape(-1, len(centre))]))
-    return heights[: len(points)], heights[len(points) :].reshape(lines.shape[:2])
-
-
-def _line_peaks(along: Array) -> Array:
-    """Mark the inner points of each line that top both neighbours, other than the middle one."""
-    before, after = along[:-2], along[2:]
-    peaks = (along[1:-1] > np.maximum(before, after)) & (np.minimum(before, after) > -np.inf)
-    peaks[len(peaks) // 2] = False
-    return peaks
-
-
-def _lattice(count: int, size: int, rng: np.random.Generator) -> Array:
-    """Return well spread points in the unit cube, beginning with its centre."""
-    # The golden ratio and the plastic number give the most even lattices in 1 and 2 dimensions.
-    ratio = {1: 1.618033988749895, 2: 1.324717957244746}.get(size)
-    if ratio is None:
-        return np.vstack([np.full(size, 0.5), rng.random((count - 1, size))])
-    return (0.5 + np.outer(np.arange(count), ratio ** -np.arange(1.0, size + 1))) % 1
-
-
-def _inside_support(target: Target, rng: np.random.Generator) -> Array:
-    """Return a point of positive density, searching ever further from the start."""
-    size = len(target.start)
-    points = target.start[None]
-    for scale in np.geomspace(1, _FARTHEST, 28):
-        heights = target.height(points)
-        if heights.max() > -np.inf:
-            return target.rounded(points[heights.argmax()])
-        shape = (target.affordable(0.01, 32, 512), size)
-        points = target.start + scale ** rng.uniform(-0.2, 1.5, shape) * rng.normal(size=shape)
-    raise SamplerFailed("no point of positive density was found")
-
-
-def _other_peaks(target: Target, mode: Mode) -> Array:
-    """Return starts that may lead from this mode to another."""
-    size = len(mode.point)
-    axes = np.eye(size)[~target.discrete]
-    distances = np.geomspace(0.3, 300, target.affordable(0.001 / size, 4, 24))
-    offsets = np.concatenate([-distances[::-1], [0], distances])
-    flips = np.vstack([axes, axes.sum(axis=0), *(axes[i] + axes[:i] for i in range(len(axes)))])
-    mirrors = (mode.point - 2 * flips * mode.point)[: target.affordable(0.002, size + 1, 256)]
-
-    mirrored, along = _heights_and_lines(target, mirrors, mode.point, offsets)
-    step, axis = np.nonzero(_line_peaks(along))
-    peaks = (mode.point + offsets[step + 1, None] * axes[axis])[
-        np.argsort(-along[step + 1, axis])[:4]
-    ]
-    starts = [peaks, mirrors[np.abs(mirrored - mode.log_density) < _MIRROR_TOLERANCE]]
-
-    # Another value of an indicator may be likely only once the continuous coordinates follow.
-    for axis, found in zip(np.flatnonzero(target.discrete), mode.profiles):
-        values = found.positions[found.log_density > -np.inf]
-        if len(values) <= 8:
-            starts.append(np.where(np.arange(size) == axis, values[:, None], mode.point))
-    return np.vstack(starts)

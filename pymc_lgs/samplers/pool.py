@@ -9,7 +9,7 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.proposal import Proposal
 from pymc_lgs.samplers.target import SamplerFailed, Target
-from pymc_lgs.samplers.weights import effective_size, normalized
+from pymc_lgs.samplers.weights import effective_size, log_sum, normalized
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,16 @@ class Pool:
     def weights(self) -> Array:
         """The importance weights, summing to one."""
         return normalized(self.log_weights)
+
+    @property
+    def log_integral(self) -> float:
+        """The importance sampling estimate of the log integral of the density."""
+        return float(log_sum(self.log_weights) - np.log(len(self)))
+
+    @property
+    def spread(self) -> Array:
+        """The target's mean absolute deviation in each coordinate."""
+        return self.weights @ np.abs(self.points - self.weights @ self.points) + 1e-300
 
     @property
     def efficiency(self) -> float:

@@ -112,7 +112,11 @@ class Proposal:
         """Return independent points ``(count, d)``, in no random order, and their log density."""
         counts = rng.multinomial(count, self._all_shares())
         columns = np.hstack([c.draw(n, rng) for c, n in zip(self.fits + self.guards, counts)])
-        return columns.T, log_sum(self._log_terms(columns))
+        return columns.T, self.log_density(columns)
+
+    def log_density(self, columns: Array) -> Array:
+        """Return the normalised log density at each column."""
+        return log_sum(self._log_terms(columns))
 
     def _all_shares(self) -> Array:
         return np.outer([1 - _GUARD_SHARE, _GUARD_SHARE], self.shares).ravel()
