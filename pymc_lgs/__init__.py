@@ -5,19 +5,29 @@ from typing import Any
 
 # Each name is imported on first use, so that `import pymc_lgs` costs nothing.
 _HOMES = {
+    "Analysis": "analysis.report",
+    "Evidence": "inference.evidence",
     "Gaussian": "gaussian",
     "GaussianProcessRegression": "systems.gp.regression",
     "LinearGaussianSystem": "systems.linear",
     "LinearRegression": "systems.regression",
     "NotConjugateError": "errors",
+    "Posterior": "inference.posterior",
     "StateSpaceSystem": "systems.state_space.system",
     "TooLargeError": "errors",
     "UnidentifiedError": "errors",
     "Validation": "validation.report",
+    "analyze": "inference.posterior",
+    "evidence": "inference.evidence",
+    "marginalize": "inference.marginalize",
     "plot_band": "plots.band",
     "plot_ellipses": "plots.ellipses",
     "plot_prior_posterior": "plots.prior_posterior",
     "plot_shrinkage": "plots.shrinkage",
+    "posterior": "inference.posterior",
+    "prior": "inference.posterior",
+    "recover": "inference.marginalize",
+    "sample": "inference.sample",
     "validate": "validation.validate",
 }
 

@@ -1,31 +1,13 @@
-"""Square roots of matrices: of a covariance, and of a sum of squared rows."""
+"""The triangular root of a sum of squared rows."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.solvers import blas
 
 _SLAB_ELEMENTS = 2**15
-
-
-def pivoted_root(matrix: Array, rounding: float = 0.0) -> Array:
-    """Return ``root`` with ``root @ root.T == matrix`` and as many columns as the rank.
-
-    The matrix is taken to be positive semidefinite, and nothing is added to it. `rounding`
-    is the error in its correlations, where that exceeds the precision of float64.
-    """
-    # The rank is judged on correlations, so that it does not depend on the units.
-    scale = np.sqrt(matrix.diagonal().clip(0))
-    divisor = np.where(scale > 0, scale, 1.0)
-    tolerance = max(4 * len(matrix) * np.finfo(float).eps, rounding)
-    correlation = matrix / divisor / divisor[:, None]
-    upper, pivots, rank, _ = lapack.dpstrf(correlation.T, tol=tolerance, overwrite_a=True)
-    root = np.empty((len(matrix), rank))
-    root[pivots - 1] = upper[:rank].T * np.tri(len(matrix), rank)
-    return root * scale[:, None]
 
 
 def triangle(slabs: Iterable[Array], width: int) -> Array:

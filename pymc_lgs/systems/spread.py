@@ -9,10 +9,10 @@ from scipy.sparse.linalg import splu
 from pymc_lgs.arrays import Array
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.linear_map import LinearMap
+from pymc_lgs.solvers.pivoted import pivoted_root
 from pymc_lgs.solvers.problem import AffineMap, Block
 from pymc_lgs.systems.inputs import Axis, finite, floats, require_finite
 from pymc_lgs.systems.prior import Prior, identity
-from pymc_lgs.systems.roots import pivoted_root
 
 
 class Diagonal(NamedTuple):

@@ -10,7 +10,7 @@ from scipy.linalg import lapack
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.gaussian import Gaussian, Layout
-from pymc_lgs.systems.roots import pivoted_root
+from pymc_lgs.solvers.pivoted import pivoted_root
 from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 
 # A variance that is a smaller part than this of the one that it was subtracted from has fewer

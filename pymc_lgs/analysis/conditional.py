@@ -1,0 +1,185 @@
+"""A model as a Gaussian problem in its latents, given its remaining variables."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pytensor.scalar as ps
+
+from pymc_lgs.analysis.degree import parents
+from pymc_lgs.analysis.diagnosis import not_finite
+from pymc_lgs.analysis.extraction import Extraction
+from pymc_lgs.analysis.partition import partition
+from pymc_lgs.analysis.start import starting_values
+from pymc_lgs.analysis.traced_model import Term, TracedModel, root_model
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.elementwise import elementwise
+from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
+from pymc_lgs.graph.scan import Loop
+from pymc_lgs.solvers.parametric.form import Form
+
+_VERIFY_BELOW = 50_000
+
+
+class Conditional:
+    """The split of a log density into a Gaussian family and a function of the hyperparameters.
+
+    ``theta`` is the unconstrained coordinates of the remaining variables, end to end. Methods take
+    a batch of them, one in each row.
+
+    Parameters
+    ----------
+    traced : TracedModel
+        The model.
+    gaussian : sequence of str
+        The variables in which its density is quadratic.
+    terms : sequence of Term, optional
+        A part of the density to use in place of the whole.
+    outputs : sequence of Node
+        As in `Extraction`.
+
+    Attributes
+    ----------
+    latents, hyperparameters : list of Variable
+        The Gaussian variables and the others.
+    family : Family
+        The terms that involve a latent.
+    rest : Node
+        The sum of the other terms; minus infinity where a check on any term fails.
+    evaluation : Plan
+        What `evaluate` runs.
+    """
+
+    def __init__(
+        self,
+        traced: TracedModel,
+        gaussian: Sequence[str],
+        terms: Sequence[Term] | None = None,
+        outputs: Sequence[Node] = (),
+    ) -> None:
+        self.traced, self.gaussian = traced, list(gaussian)
+        self.terms = traced.terms if terms is None else terms
+        self.latents = [traced.variables[name] for name in gaussian]
+        chosen = set(gaussian)
+        self.hyperparameters = [v for name, v in traced.variables.items() if name not in chosen]
+        self.latent_bits = sum(v.input.sources for v in self.latents)
+
+        self._quadratic = [t.node for t in self.terms if t.node.sources & self.latent_bits]
+        try:
+            with np.errstate(all="ignore"):
+                self.extraction = Extraction(
+                    self._quadratic, [v.input for v in self.latents], outputs
+                )
+        except FloatingPointError:
+            raise self.not_finite() from None
+        self.family = self.extraction.family
+        self.coefficient_nodes = list(self.extraction.table.nodes)
+
+        self._below = ordered(self._quadratic, lambda n: parents(n) if n.sources else ())
+        checks = [
+            n for n in self._below if isinstance(n.op, ops.Check) and n.sources & self.latent_bits
+        ]
+        table = self.extraction.table
+        self.conditions = [table.condition(c) for check in checks for c in check.inputs[1:]]
+        others = [t.node for t in self.terms if not t.node.sources & self.latent_bits]
+        self.rest = ops.checked(total(others), "", -np.inf, *self.conditions)
+        self.evaluation = self.plan([self.rest, *self.coefficient_nodes])
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """Trace and split a model."""
+        traced = TracedModel(root_model(model))
+        return cls(traced, partition(traced).gaussian)
+
+    @cached_property
+    def start(self) -> Array:
+        """A value of ``theta`` at the centre of the prior."""
+        values = starting_values(self.traced, self.hyperparameters)
+        return np.concatenate([np.empty(0), *(value.ravel() for value in values)])
+
+    @property
+    def discrete(self) -> Array:
+        """Which coordinates of ``theta`` are integers."""
+        inputs = [v.input for v in self.hyperparameters]
+        return np.repeat([n.dtype != FLOAT for n in inputs], [n.size for n in inputs]).astype(bool)
+
+    def plan(self, outputs: Sequence[Node]) -> Plan:
+        """Return a plan from what `unpack` returns to nodes that are free of latents."""
+        return Plan(outputs, [v.input for v in self.hyperparameters])
+
+    def unpack(self, theta: Array) -> list[Array]:
+        """Return a batch for each hyperparameter's input."""
+        batches, start = [], 0
+        for node in (v.input for v in self.hyperparameters):
+            flat = theta[:, start : start + node.size].astype(node.dtype, copy=False)
+            batches.append(flat.reshape(len(theta), *node.shape))
+            start += node.size
+        return batches
+
+    def evaluate(self, theta: Array) -> tuple[Array, Array]:
+        """Return `rest` and the family's coefficients."""
+        rest, *parts = self.evaluation(*self.unpack(theta))
+        return np.broadcast_to(rest, len(theta)), side_by_side(parts, len(theta))
+
+    def coefficients(self, theta: Array) -> Array:
+        """Return the family's coefficients."""
+        return self.evaluate(theta)[1]
+
+    @cached_property
+    def recovered(self) -> dict[Node, Form]:
+        """The nodes whose values fix every other latent node, in the family's unknowns.
+
+        Reading a scan's states from the solution saves running the loop, which may be unstable.
+        """
+        implied = set(self.extraction.implied)
+        loops = [
+            node
+            for node in self._below
+            if isinstance(node.op, Loop)
+            and implied.intersection(node.op.recurrence.states[node.op.output :][:1])
+        ]
+        return {n: self.extraction.form(n) for n in [*(v.input for v in self.latents), *loops]}
+
+    def not_finite(self) -> ValueError:
+        """Return the error that says which variable makes the density infinite or NaN."""
+        found = not_finite(self.traced, self.terms, self.latent_bits)
+        return found or ValueError("The model's log density overflows float64; rescale the data.")
+
+    def verify(self, theta: Array) -> None:
+        """Compare the family with the graph at one point, where that is cheap."""
+        family = self.family
+        if family.size + sum(block.residual.rows for block in family.blocks) > _VERIFY_BELOW:
+            return
+        forms, batch = self.recovered, self.unpack(theta[None])
+        coefficients = side_by_side(self.plan(self.extraction.table.nodes)(*batch), 1)[0]
+        z = np.cos(np.arange(family.size) ** 2 + 1.0)
+        values = [
+            form.at(coefficients, family.size)(z).reshape(1, *n.shape) for n, form in forms.items()
+        ]
+        plan = Plan(self._quadratic, [*(v.input for v in self.hyperparameters), *forms])
+        terms = plan(*batch, *values)
+        expected, scale = (sum(f(term).sum() for term in terms) for f in (np.asarray, np.abs))
+        found = family.at(coefficients).log_density(z) - self.extraction.log_jacobian(coefficients)
+        if abs(found - expected) > 1e-5 * (1 + scale):
+            raise RuntimeError(
+                f"The Gaussian form gives the log density {found} where the model gives {expected}. "
+                "This is a fault in pymc_lgs: please report the model."
+            )
+
+
+def total(nodes: Sequence[Node]) -> Node:
+    """Return the sum of all elements of all nodes."""
+    return elementwise(ps.add, literal(0.0), *(ops.reduced(node) for node in nodes))
+
+
+def side_by_side(batches: Sequence[Array], count: int) -> Array:
+    """Return batches flattened and joined into one ``(count, width)`` array."""
+    out = np.empty((count, sum(batch[0].size for batch in batches)))
+    start = 0
+    for batch in batches:
+        out[:, start : start + batch[0].size] = batch.reshape(len(batch), -1)
+        start += batch[0].size
+    return out

@@ -1,0 +1,180 @@
+"""Use the equations of implied nodes to remove as many columns as they added.
+
+For ``x = cumsum(e)`` the equations are ``x[t] - x[t - 1] - e[t] = 0``. Solving them for ``x`` would
+make every row dense, so they are solved for ``e`` wherever that is possible.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.scalar as ps
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from pymc_lgs.analysis.coefficients import Coefficients, Scaled
+from pymc_lgs.analysis.entries import coalesced, copies, repeated, select, spans, where
+from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
+
+_MOST_ROUNDS = 32
+
+
+@dataclass
+class Substitution:
+    """Says what each eliminated column equals. The row of an entry is the column it replaces."""
+
+    table: Coefficients
+    replaced: Array
+    entries: Entries
+
+    def __post_init__(self) -> None:
+        self.entries = select(self.entries, np.argsort(self.entries.row, kind="stable"))
+        self._counts = np.bincount(self.entries.row, minlength=len(self.replaced))
+        self._starts = np.cumsum(self._counts) - self._counts
+
+    def __call__(self, entries: Entries) -> Entries:
+        """Rewrite entries without the eliminated columns."""
+        hit = self.replaced[entries.column]
+        if not hit.any():
+            return entries
+        old = where(entries, hit)
+        counts = self._counts[old.column]
+        spread = copies(old, counts)
+        new = select(self.entries, spans(self._starts[old.column], counts))
+        factor = Scaled(new.value, new.coefficient_ids())
+        rewritten = self.table.multiply(spread._replace(column=new.column), factor)
+        return rewritten if hit.all() else Entries.joined([where(entries, ~hit), rewritten])
+
+
+def eliminate(
+    equations: Entries, latents: int, count: int, table: Coefficients
+) -> tuple[Substitution, Entries]:
+    """Solve each equation for one column.
+
+    Parameters
+    ----------
+    equations : Entries
+        Each row sums to zero, and is numbered by the implied column that it defines, in which its
+        coefficient is 1.
+    latents, count : int
+        The columns below `latents` are the model's own; `count` is the number of all.
+
+    Returns
+    -------
+    Substitution
+        For the eliminated columns.
+    Entries
+        The log Jacobian of the change, as constants in row 0.
+    """
+    remaining, rounds, volumes = coalesced(equations), [], []
+    for _ in range(_MOST_ROUNDS):
+        pivots = _pivots(remaining, latents, count)
+        if not len(pivots.row):
+            break
+        pivot_of = np.full(count, -1)
+        pivot_of[pivots.row] = np.arange(len(pivots.row))
+        solved = pivot_of[remaining.row] >= 0
+        others = where(remaining, solved)
+        others = where(others, others.column != pivots.column[pivot_of[others.row]])
+        which = pivot_of[others.row]
+        inverse = table.reciprocal(Scaled(-pivots.value, pivots.coefficient_ids())).at(which)
+        rounds.append(
+            (pivots.column, table.multiply(others._replace(row=pivots.column[which]), inverse))
+        )
+        volumes.append(_log_volume(pivots, table))
+        remaining = where(remaining, ~solved)
+
+    substitution = _forward(remaining, count, table)
+    for columns, entries in reversed(rounds):
+        replaced = substitution.replaced.copy()
+        replaced[columns] = True
+        joined = Entries.joined([substitution.entries, substitution(entries)])
+        substitution = Substitution(table, replaced, joined)
+    return substitution, Entries.joined(volumes)
+
+
+def _pivots(equations: Entries, latents: int, count: int) -> Entries:
+    """Choose, for as many equations as possible, a column that stands in no other."""
+    column = equations.column
+    alone = (np.bincount(column + 1, minlength=count + 1)[column + 1] == 1) & (column != CONSTANT)
+    candidates = where(equations, alone & (column != equations.row))
+    implied = candidates.column >= latents
+    # A few pivots on implied columns would run a recurrence backwards, which is not stable.
+    if implied.sum() < max(64, (column == equations.row).sum() // _MOST_ROUNDS):
+        candidates = where(candidates, ~implied)
+    preference = (-abs(candidates.value), candidates.coefficient_ids() != 0, candidates.row)
+    if (np.diff(candidates.row) > 0).all():
+        return candidates
+    candidates = select(candidates, np.lexsort(preference))
+    return where(candidates, np.diff(candidates.row, prepend=-1) > 0)
+
+
+def _log_volume(pivots: Entries, table: Coefficients) -> Entries:
+    ids = pivots.coefficient_ids()
+    varying, counts = np.unique(ids[ids != 0], return_counts=True)
+    logs = table.apply(ps.log, table.apply(ps.abs, varying))
+    value = np.append(-counts, -np.log(abs(pivots.value)).sum())
+    return Entries(
+        repeated(0, len(value)), repeated(CONSTANT, len(value)), value, np.append(logs, 0)
+    )
+
+
+def _forward(equations: Entries, count: int, table: Coefficients) -> Substitution:
+    """Solve each equation for its own column, doubling the reach until none refers to another."""
+    own = equations.column == equations.row
+    replaced = np.zeros(count + 1, bool)  # the last place answers for CONSTANT
+    replaced[equations.row[own]] = True
+    rest = where(equations, ~own)
+    substitution = Substitution(table, replaced, rest._replace(value=-rest.value))
+    while replaced[substitution.entries.column].any():
+        substitution = Substitution(table, replaced, coalesced(substitution(substitution.entries)))
+    return substitution
+
+
+def as_tree(sums: Entries, first: int, count: int, forms: Sequence[Form]) -> Entries:
+    """Rewrite equations with long sums as short ones, through partial sums over a tree.
+
+    The tree follows the links that `forms` make between columns, so that it adds few new ones.
+
+    Parameters
+    ----------
+    sums : Entries
+        The summands, negated, in the rows of their totals. The totals themselves are left out.
+    first, count : int
+        Summand ``i`` gets the new implied column ``first + i``. `count` includes those.
+    """
+    size = len(sums.row)
+    summand_of = np.full(count + 1, -1)
+    summand_of[sums.column] = np.arange(size)
+    summand_of[CONSTANT] = -1
+    links = [np.empty((2, 0), int)]
+    for form in forms:
+        inside = where(form.entries, summand_of[form.entries.column] >= 0)
+        order = np.argsort(inside.row, kind="stable")
+        members = summand_of[inside.column[order]]
+        pairs = np.stack([members[:-1], members[1:]])
+        linked = (np.diff(inside.row[order]) == 0) & (sums.row[pairs[0]] == sums.row[pairs[1]])
+        links.append(pairs[:, linked])
+    parent = _forest(np.hstack(links), sums.row)
+
+    own = first + np.arange(size)
+    above = np.where(parent < 0, sums.row, first + parent)
+    steps = Entries(np.concatenate([own, above]), np.tile(own, 2), np.repeat([1.0, -1.0], size))
+    return Entries.joined([steps, sums._replace(row=own)])
+
+
+def _forest(links: Array, group: Array) -> Array:
+    """Return each node's parent in one shallow spanning tree for each group; -1 for its root."""
+    size = len(group)
+    graph = sparse.coo_array((np.ones(links.shape[1]), tuple(links)), (size + 1, size + 1))
+    _, component = csgraph.connected_components(graph, directed=False)
+    roots = np.unique(component[:size], return_index=True)[1]
+    roots = roots[np.argsort(group[roots], kind="stable")]
+    hub = sparse.coo_array((np.ones(len(roots)), (np.full(len(roots), size), roots)), graph.shape)
+    parent = csgraph.breadth_first_order(graph + hub, size, directed=False)[1][:size].astype(int)
+    # The components of a group hang together as a binary heap.
+    start = np.searchsorted(group[roots], group[roots])
+    rank = np.arange(len(roots)) - start
+    parent[roots] = np.where(rank > 0, roots[start + (rank - 1) // 2], -1)
+    return parent

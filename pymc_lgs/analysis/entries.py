@@ -1,0 +1,114 @@
+"""Index arithmetic on sparse entries that keeps repeated values as broadcast views."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.parametric.form import Entries
+
+
+def repeated(value: Any, count: int) -> Array:
+    """Return `count` copies of one number, in the memory of one."""
+    single = np.array(value)
+    return np.ndarray((count,), single.dtype, single, strides=(0,))
+
+
+def is_repeated(values: Array) -> bool:
+    """Whether the array is one number, or was made by broadcasting one."""
+    return values.size == 1 or (values.size > 0 and not any(values.strides))
+
+
+def pick(values: Array, elements: Array) -> Array:
+    """Return ``values.flat[elements]``."""
+    if is_repeated(values):
+        return repeated(values.flat[0], len(elements))
+    if is_repeated(elements):
+        return repeated(values.flat[elements[0]], len(elements))
+    if values.size > 4 * len(elements) and not values.flags.c_contiguous:
+        return values.flat[elements]
+    return values.reshape(-1).take(elements)
+
+
+def times(left: Array, right: Array) -> Array:
+    """Return the elementwise product."""
+    if is_repeated(right):
+        left, right = right, left
+    if not is_repeated(left):
+        return left * right
+    if is_repeated(right):
+        return repeated(left[0] * right[0], len(right))
+    return right if left[0] == 1 else left[0] * right
+
+
+def every(count: int, row: Array | None = None, value: float = 1.0) -> Entries:
+    """Return entries that select each of `count` elements, into a row each or the given rows."""
+    elements = np.arange(count)
+    return Entries(elements if row is None else row, elements, repeated(value, count))
+
+
+def select(entries: Entries, which: Array) -> Entries:
+    """Return the entries at the positions `which`."""
+    row, column, value, coefficient = (a if a is None else pick(a, which) for a in entries)
+    return Entries(row, column, value, coefficient)
+
+
+def where(entries: Entries, mask: Array) -> Entries:
+    """Return the entries at which `mask` is true."""
+    return entries if mask.all() else select(entries, np.flatnonzero(mask))
+
+
+def nonzero(entries: Entries) -> Entries:
+    """Return the entries whose value is not zero."""
+    if is_repeated(entries.value) and entries.value[0] != 0:
+        return entries
+    return where(entries, entries.value != 0)
+
+
+def copies(entries: Entries, counts: Array | int) -> Entries:
+    """Return each entry as many times as `counts` says."""
+    total = counts * len(entries.row) if isinstance(counts, int) else int(counts.sum())
+    require_memory(
+        10 * total,
+        f"Writing out the model's {total:,} dependencies",
+        "Its terms mix too many latents for an exact solution; `pm.sample` does not store them.",
+    )
+    row, column, value, coefficient = (
+        a if a is None else repeated(a[0], total) if is_repeated(a) else np.repeat(a, counts)
+        for a in entries
+    )
+    return Entries(row, column, value, coefficient)
+
+
+def spans(starts: Array, counts: Array) -> Array:
+    """Return ``starts[i], starts[i] + 1, ...``, `counts[i]` numbers for each ``i`` in turn."""
+    ends = np.cumsum(counts)
+    return np.arange(ends[-1] if len(ends) else 0) + np.repeat(starts - ends + counts, counts)
+
+
+def distinct(*keys: Array) -> tuple[Array, Array]:
+    """Return where each distinct combination of keys first stands, and each one's number."""
+    varying = [key for key in keys if not is_repeated(key)]
+    if not varying:
+        return np.zeros(min(1, len(keys[0])), int), repeated(0, len(keys[0]))
+    order = np.lexsort(varying[::-1])
+    new = np.zeros(len(order), bool)
+    new[:1] = True
+    for key in varying:
+        in_order = key[order]
+        new[1:] |= in_order[1:] != in_order[:-1]
+    numbers = np.empty(len(order), int)
+    numbers[order] = np.cumsum(new) - 1
+    return order[new], numbers
+
+
+def coalesced(entries: Entries) -> Entries:
+    """Return the same matrix with repeats added up and zeros dropped."""
+    keys = [key for key in (entries.row, entries.column, entries.coefficient) if key is not None]
+    first, numbers = distinct(*keys)
+    if len(first) == 1:
+        totals = entries.value.sum(keepdims=True)
+    else:
+        totals = np.bincount(numbers, entries.value, len(first))
+    return nonzero(select(entries, first)._replace(value=totals))

@@ -1,0 +1,181 @@
+"""From terms that are quadratic in the latents to a `Family` of Gaussian problems."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
+from pymc_lgs.analysis.coefficients import Coefficients
+from pymc_lgs.analysis.elimination import Substitution, as_tree, eliminate
+from pymc_lgs.analysis.entries import coalesced, every, is_repeated, repeated, where
+from pymc_lgs.analysis.lowering import Columns, Lowering, Product
+from pymc_lgs.analysis.lowering_rules import stride_of, summands
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.scan import State
+from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
+from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
+
+_MERGE_BELOW = 128
+
+
+class Extraction:
+    """The Gaussian problem in a sum of terms, and the forms of other expressions in its unknowns.
+
+    Parameters
+    ----------
+    terms : sequence of Node
+        Proved to have degree at most two in the latents.
+    latents : sequence of Node
+        The inputs to integrate over.
+    outputs : sequence of Node
+        Affine nodes whose running sums and scans need columns although no term uses them.
+
+    Attributes
+    ----------
+    family : Family
+        The problem. Its unknowns are the latents' elements, unless `implied` is not empty.
+    table : Coefficients
+        What the family's coefficients are. It grows when `form` meets new ones.
+    implied : list of Node
+        The nodes whose elements stand in for some of the latents'.
+    """
+
+    def __init__(
+        self, terms: Sequence[Node], latents: Sequence[Node], outputs: Sequence[Node] = ()
+    ) -> None:
+        self.table = Coefficients()
+        self._latents = list(latents)
+        self._columns = Columns(sum(node.sources for node in latents))
+        for node in latents:
+            self._columns.start(node)
+        self._substitution: Substitution | None = None
+
+        total = Lowering(self._columns, self.table, rows=1, total=True)
+        remainder = total.run((node, every(node.size, repeated(0, node.size))) for node in terms)
+        blocks = [self._block(group) for group in _grouped(total.products)]
+        for node in outputs:
+            self.form(node)
+
+        self.implied: list[Node] = []
+        self._kept: Array | None = None
+        self._volume = Entries.joined([])
+        size = self._columns.count
+        if len(self._columns.starts) > len(latents):
+            volume = self._volume = self._eliminate([block.residual for block in blocks])
+            remainder = replace(remainder, entries=Entries.joined([remainder.entries, volume]))
+            remainder = self._rewritten(remainder)
+            blocks = [
+                block._replace(
+                    residual=self._rewritten(block.residual),
+                    partner=block.partner and self._rewritten(block.partner),
+                )
+                for block in blocks
+            ]
+            size = sum(node.size for node in latents)
+        self._columns.closed = True
+        self.family = Family(size, len(self.table), tuple(blocks), remainder, self._names)
+
+    def form(self, node: Node) -> Form:
+        """Return the elements of an affine node in terms of the family's unknowns."""
+        lowering = Lowering(self._columns, self.table, node.size)
+        return self._rewritten(lowering.run([(node, every(node.size))]))
+
+    def log_jacobian(self, coefficients: Array) -> float:
+        """Return what the family adds to the terms for having other unknowns than the latents."""
+        return float(self._volume.values_at(coefficients).sum())
+
+    def _block(self, products: list[Product]) -> FamilyBlock:
+        ends = np.cumsum([0, *(len(product.demand.row) for product in products)])
+
+        def side(factor: Callable[[Product], tuple[Node, Array]]) -> Form:
+            demands = [
+                (node, Entries(np.arange(a, b), elements, repeated(1.0, b - a)))
+                for (node, elements), a, b in zip(map(factor, products), ends, ends[1:])
+            ]
+            return Lowering(self._columns, self.table, int(ends[-1])).run(demands)
+
+        residual = side(lambda p: (p.left, p.demand.column))
+        partner = None if _is_square(products[0]) else side(lambda p: (p.right, p.right_elements))
+        _, _, value, ids = Entries.joined([product.demand for product in products])
+        weights = -2 * float(value[0]) if _all_equal(value) else -2 * value
+        coefficient = 0 if ids is None else int(ids[0]) if _all_equal(ids) else ids
+        return FamilyBlock(residual, weights, coefficient, partner)
+
+    def _eliminate(self, residuals: list[Form]) -> Entries:
+        """Trade the implied columns against others, and return the log Jacobian of that."""
+        columns, pieces, sums = self._columns, [], []
+        # An equation may bring further implied nodes to light.
+        while waiting := list(columns.starts)[len(self._latents) + len(self.implied) :]:
+            for node in waiting:
+                self.implied.append(node)
+                own = columns.starts[node] + np.arange(node.size)
+                pieces.append(Entries(own, own, repeated(1.0, node.size)))
+                (sums if isinstance(node.op, ops.Reduce) else pieces).append(
+                    self._definition(node, own)
+                )
+        if sums:
+            terms = coalesced(Entries.joined(sums))
+            pieces.append(where(terms, terms.column == CONSTANT))
+            terms = where(terms, terms.column != CONSTANT)
+            sources = Node(None, self.implied, ()).sources
+            first = columns.start(Node(None, (), terms.row.shape, sources=sources))
+            pieces.append(as_tree(terms, first, columns.count, residuals))
+
+        latents = sum(node.size for node in self._latents)
+        self._substitution, volume = eliminate(
+            Entries.joined(pieces), latents, columns.count, self.table
+        )
+        self._kept = np.flatnonzero(~self._substitution.replaced[:-1])
+        self._renumbered = np.full(columns.count + 1, CONSTANT)
+        self._renumbered[self._kept] = np.arange(latents)
+        return volume
+
+    def _definition(self, node: Node, own: Array) -> Entries:
+        """Return minus what the elements of an implied node equal, in the rows `own`."""
+        demand, earlier = every(node.size, own, -1.0), []
+        if isinstance(node.op, State):
+            source = node.op.recurrence.equations[node.op.output]
+        elif isinstance(node.op, ops.Reduce):
+            source, demand = node.inputs[0], summands(node, demand)
+        else:
+            source, stride = node.inputs[0], stride_of(node)
+            later = own[demand.column // stride % node.shape[node.op.axis] > 0]
+            earlier = [Entries(later, later - stride, repeated(-1.0, len(later)))]
+        form = Lowering(self._columns, self.table, node.size, dense=False).run([(source, demand)])
+        return Entries.joined([form.entries, *earlier])
+
+    def _rewritten(self, form: Form) -> Form:
+        if self._substitution is None:
+            return form
+        entries = self._substitution(form.entries)
+        products = tuple(p._replace(inner=self._rewritten(p.inner)) for p in form.products)
+        return Form(form.rows, entries._replace(column=self._renumbered[entries.column]), products)
+
+    def _names(self, positions: Array) -> list[str]:
+        columns = positions if self._kept is None else self._kept[positions]
+        nodes, starts = zip(*self._columns.starts.items())
+        holders = np.unique(np.searchsorted(starts, columns, side="right") - 1)
+        sources = Node(None, [nodes[k] for k in holders], ()).sources
+        return [node.op.name for node in self._latents if node.sources & sources]
+
+
+def _all_equal(values: Array) -> bool:
+    return is_repeated(values) or bool((values == values[0]).all())
+
+
+def _is_square(product: Product) -> bool:
+    left, right = (n.inputs[0] if isinstance(n.op, ops.Reshape) else n for n in product[:2])
+    same = product.demand.column is product.right_elements
+    return left is right and (same or np.array_equal(product.demand.column, product.right_elements))
+
+
+def _grouped(products: list[Product]) -> list[list[Product]]:
+    """Put the small products together, so that a thousand scalar terms make one block."""
+    groups: dict[object, list[Product]] = {}
+    for k, product in enumerate(products):
+        small = len(product.demand.row) < _MERGE_BELOW
+        groups.setdefault(("small", _is_square(product)) if small else k, []).append(product)
+    return list(groups.values())

@@ -1,0 +1,179 @@
+"""Read the numbers out of a graph that is known to be affine or quadratic.
+
+A *demand* on a node is a sparse matrix: row ``r`` of the result includes ``value * node[column]``.
+Each rule turns a demand on a node into demands on its inputs, as reverse-mode differentiation does
+with a cotangent, until they arrive at latents and constants. Only what is asked for is touched.
+"""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import singledispatch
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_lgs.analysis.coefficients import SMALL, Coefficients, Scaled, broadcast_from
+from pymc_lgs.analysis.entries import coalesced, is_repeated, repeated
+from pymc_lgs.graph.elementwise import Elementwise
+from pymc_lgs.graph.linalg import MatMul
+from pymc_lgs.graph.node import FLOAT, Node, Op
+from pymc_lgs.graph.ops import Linear, Move, Reduce, Reshape
+from pymc_lgs.solvers.parametric.form import CONSTANT, DenseProduct, Entries, Form
+
+_GROWTHS_BEFORE_COALESCING = 3
+
+
+class UnplannedError(Exception):
+    """An expression needs columns that the problem was not given."""
+
+
+@dataclass
+class Columns:
+    """The unknowns: the latents, then *implied* nodes, which an equation ties to the latents.
+
+    A running sum or a scan's state is implied: in terms of its own elements a model stays sparse.
+    """
+
+    latents: int
+    starts: dict[Node, int] = field(default_factory=dict)
+    count: int = 0
+    closed: bool = False
+
+    def start(self, node: Node) -> int:
+        """Return the column of a node's first element, making room for it if need be."""
+        if node not in self.starts:
+            if self.closed:
+                raise UnplannedError
+            self.starts[node] = self.count
+            self.count += node.size
+        return self.starts[node]
+
+    def depending(self, node: Node) -> int:
+        """Return the number of latents that a node may depend on."""
+        return sum(n.size for n in self.starts if not n.inputs and n.sources & node.sources)
+
+
+class Product(NamedTuple):
+    """A demand on the product of two affine nodes, with the elements of each factor."""
+
+    left: Node
+    right: Node
+    demand: Entries
+    right_elements: np.ndarray
+
+
+class Lowering:
+    """One pass from demands to a `Form` of `rows` rows, and the `products` of degree two.
+
+    Parameters
+    ----------
+    total : bool
+        Whether the pass adds up a whole log density, and so has a single row.
+    dense : bool
+        Whether large matrices may be kept by reference, as dense products.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        table: Coefficients,
+        rows: int,
+        total: bool = False,
+        dense: bool = True,
+    ) -> None:
+        self.columns, self.table, self.rows = columns, table, rows
+        self.total, self.dense = total, dense
+        self.products: list[Product] = []
+        self.dense_products: list[DenseProduct] = []
+        self._arrived: list[Entries] = []
+        self._waiting: dict[Node, list[Entries]] = {}
+        self._growths: dict[Node, int] = {}
+        self._queue: list[tuple[int, int, Node]] = []
+        self._current = (0, 0)
+
+    def run(self, demands: Iterable[tuple[Node, Entries]]) -> Form:
+        """Carry the demands down to the latents."""
+        for node, demand in demands:
+            self.ask(node, demand)
+        while self._queue:
+            *_, node = heapq.heappop(self._queue)
+            pieces = self._waiting.pop(node)
+            demand, growths = Entries.joined(pieces), self._growths.pop(node) + (len(pieces) > 1)
+            # Paths that part and meet again would otherwise multiply without bound.
+            if growths >= _GROWTHS_BEFORE_COALESCING:
+                demand, growths = coalesced(demand), 0
+            self._current = (len(demand.row), growths)
+            if len(demand.row):
+                lower(node.op, node, demand, self)
+        return Form(self.rows, Entries.joined(self._arrived), tuple(self.dense_products))
+
+    def ask(self, node: Node, demand: Entries) -> None:
+        """Place a demand on a node."""
+        if not len(demand.row):
+            return
+        if not (self.is_latent(node) or _worth_entering(node)):
+            self.add_constant(self.times(demand, node, demand.column))
+        elif node in self.columns.starts:
+            self.add_columns(node, demand)
+        else:
+            if node not in self._waiting:
+                heapq.heappush(self._queue, (-node.serial, id(node), node))
+            self._waiting.setdefault(node, []).append(demand)
+            length, growths = self._current
+            growths += 0 < length < len(demand.row)
+            self._growths[node] = max(growths, self._growths.get(node, 0))
+
+    def ask_operand(self, operand: Node, node: Node, demand: Entries) -> None:
+        """Pass a demand on an elementwise node to one of its operands."""
+        self.ask(operand, demand._replace(column=broadcast_from(operand, node, demand.column)))
+
+    def is_latent(self, node: Node) -> bool:
+        """Whether the node depends on a latent."""
+        return bool(node.sources & self.columns.latents)
+
+    def factor(self, node: Node, elements: np.ndarray) -> Scaled:
+        """Return elements of a node that is free of latents."""
+        return self.table.factored(node).at(elements)
+
+    def times(self, demand: Entries, node: Node, elements: np.ndarray) -> Entries:
+        """Multiply a demand by elements of a node that is free of latents."""
+        factor = self.factor(node, elements)
+        if is_repeated(factor.scale) and factor.scale[0] == 0:
+            return Entries.joined([])
+        return self.table.multiply(demand, factor)
+
+    def add_constant(self, demand: Entries) -> None:
+        """Add the demand's values to their rows."""
+        entries = demand._replace(column=repeated(CONSTANT, len(demand.row)))
+        if len(entries.row):
+            self._arrived.append(coalesced(entries) if self.total else entries)
+
+    def add_columns(self, node: Node, demand: Entries) -> None:
+        """Meet a demand with the node's own columns."""
+        start = self.columns.start(node)
+        self._arrived.append(demand._replace(column=demand.column + start) if start else demand)
+
+    def nested(self, node: Node, demand: Entries, rows: int) -> Form:
+        """Return the form of one demand on an affine node."""
+        return Lowering(self.columns, self.table, rows).run([(node, demand)])
+
+
+def _worth_entering(node: Node) -> bool:
+    """Whether a large function of the hyperparameters is linear in smaller ones."""
+    if not node.sources or node.size <= SMALL or node.dtype != FLOAT:
+        return False
+    match node.op, node.inputs:
+        case MatMul(), (left, right):
+            return not (left.sources and right.sources)
+        case Elementwise(name="switch"), (condition, *_):
+            return not condition.sources
+        case Elementwise(name=name) | Reduce(name=name), _:
+            return name in ("add", "sub", "neg", "mul", "truediv", "log", "sum")
+    return isinstance(node.op, Reshape | Move | Linear)
+
+
+@singledispatch
+def lower(op: Op, node: Node, demand: Entries, lowering: Lowering) -> None:
+    """Turn a demand on `node` into demands on its inputs."""
+    raise AssertionError(f"{op.name} was proved linear but has no rule")

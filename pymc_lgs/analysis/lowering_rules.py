@@ -1,0 +1,182 @@
+"""How a demand passes through each linear operation."""
+
+import numpy as np
+import pytensor.scalar as ps
+from scipy import sparse
+
+from pymc_lgs.analysis.coefficients import Scaled, broadcast_from
+from pymc_lgs.analysis.entries import copies, pick, repeated, select, spans, times, where
+from pymc_lgs.analysis.lowering import Lowering, Product, lower
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.elementwise import Elementwise
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Node, Op
+from pymc_lgs.graph.scan import Loop, State
+from pymc_lgs.solvers.parametric.form import Entries
+
+_LONG_SUM = 256
+_LONG_CUMSUM = 32
+
+
+@lower.register(ops.Label | ops.Reshape | ops.Check)
+def _(op: Op, node: Node, demand: Entries, lowering: Lowering) -> None:
+    lowering.ask(node.inputs[0], demand)
+
+
+@lower.register
+def _(op: ops.Move, node: Node, demand: Entries, lowering: Lowering) -> None:
+    moved = demand._replace(column=pick(op.positions, demand.column))
+    first, last = np.searchsorted(op.starts, [moved.column.min(), moved.column.max()], "right") - 1
+    groups = {first: moved}
+    if first != last:
+        source = np.searchsorted(op.starts, moved.column, side="right") - 1
+        order = np.argsort(source, kind="stable")
+        cuts = np.searchsorted(source[order], np.arange(first + 1, last + 1))
+        groups = {k: select(moved, part) for k, part in enumerate(np.split(order, cuts), first)}
+    for k, group in groups.items():
+        start = op.starts[k]
+        lowering.ask(
+            node.inputs[k], group._replace(column=group.column - start) if start else group
+        )
+
+
+@lower.register
+def _(op: ops.Linear, node: Node, demand: Entries, lowering: Lowering) -> None:
+    lowering.ask(node.inputs[0], through_sparse(op.matrix, demand)[0])
+
+
+def through_sparse(matrix: sparse.csr_array, demand: Entries) -> tuple[Entries, Array]:
+    """Return ``demand @ matrix``, and the number of entries that each one of `demand` became."""
+    starts = matrix.indptr[demand.column]
+    counts = matrix.indptr[demand.column + 1] - starts
+    spread, stored = copies(demand, counts), spans(starts, counts)
+    column, value = matrix.indices[stored].astype(int), times(spread.value, matrix.data[stored])
+    return spread._replace(column=column, value=value), counts
+
+
+@lower.register
+def _(op: ops.Reduce, node: Node, demand: Entries, lowering: Lowering) -> None:
+    [operand] = node.inputs
+    # One long row would make every pair of its latents neighbours.
+    long = operand.size >= _LONG_SUM * node.size and operand.size <= 4 * lowering.columns.depending(
+        node
+    )
+    if long and lowering.is_latent(node) and not (lowering.total or lowering.columns.closed):
+        lowering.add_columns(node, demand)
+    else:
+        lowering.ask(operand, summands(node, demand))
+
+
+def summands(node: Node, demand: Entries) -> Entries:
+    """Return the demand on the operand of a sum."""
+    [operand], axes = node.inputs, node.op.axes
+    terms = np.arange(operand.size).reshape(operand.shape)
+    terms = np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(node.size, -1)
+    return copies(demand, terms.shape[1])._replace(column=terms[demand.column].ravel())
+
+
+@lower.register
+def _(op: ops.CumSum, node: Node, demand: Entries, lowering: Lowering) -> None:
+    length, stride = node.shape[op.axis], stride_of(node)
+    if length >= _LONG_CUMSUM and not lowering.total:
+        lowering.add_columns(node, demand)
+    elif lowering.total and demand.coefficient is None:
+        weights = np.bincount(demand.column, demand.value, node.size).reshape(node.shape)
+        weights = np.flip(np.cumsum(np.flip(weights, op.axis), op.axis), op.axis).ravel()
+        lowering.ask(node.inputs[0], Entries(repeated(0, node.size), np.arange(node.size), weights))
+    else:
+        counts = demand.column // stride % length + 1
+        spread = copies(demand, counts)
+        earlier = spread.column - stride * spans(np.zeros_like(counts), counts)
+        lowering.ask(node.inputs[0], spread._replace(column=earlier))
+
+
+def stride_of(node: Node) -> int:
+    """Return how many elements lie between two steps of a running sum."""
+    return int(np.prod(node.shape[node.ndim + node.op.axis + 1 :]))
+
+
+@lower.register
+def _(op: Loop, node: Node, demand: Entries, lowering: Lowering) -> None:
+    states, equations = op.recurrence.states, op.recurrence.equations
+    lowering.ask((states if op.output < len(states) else equations)[op.output], demand)
+
+
+@lower.register
+def _(op: State, node: Node, demand: Entries, lowering: Lowering) -> None:
+    lowering.add_columns(node, demand)
+
+
+@lower.register
+def _(op: Elementwise, node: Node, demand: Entries, lowering: Lowering) -> None:
+    _ELEMENTWISE[op.name](node, demand, lowering)
+
+
+def _signed_sum(node: Node, demand: Entries, lowering: Lowering) -> None:
+    *added, last = node.inputs
+    for operand in added:
+        lowering.ask_operand(operand, node, demand)
+    if node.op.name != "add":
+        demand = demand._replace(value=times(repeated(-1.0, len(demand.row)), demand.value))
+    lowering.ask_operand(last, node, demand)
+
+
+def _multiply(node: Node, demand: Entries, lowering: Lowering) -> None:
+    factors = node.inputs if len(node.inputs) == 2 else node.inputs * 2
+    factor, operand = sorted(factors, key=lambda n: (lowering.is_latent(n), n.sources > 0, n.size))
+    elements = broadcast_from(factor, node, demand.column)
+    if lowering.is_latent(factor):
+        left = demand._replace(column=broadcast_from(operand, node, demand.column))
+        lowering.products.append(Product(operand, factor, left, elements))
+    else:
+        lowering.ask_operand(operand, node, lowering.times(demand, factor, elements))
+
+
+def _divide(node: Node, demand: Entries, lowering: Lowering) -> None:
+    numerator, denominator = node.inputs
+    factor = lowering.factor(denominator, broadcast_from(denominator, node, demand.column))
+    divided = lowering.table.multiply(demand, lowering.table.reciprocal(factor))
+    lowering.ask_operand(numerator, node, divided)
+
+
+def _switch(node: Node, demand: Entries, lowering: Lowering) -> None:
+    condition, *branches = node.inputs
+    if not condition.sources:
+        # The branch not taken is never read, so it may hold NaN.
+        chosen = pick(constant(condition), broadcast_from(condition, node, demand.column)) != 0
+        for branch, mask in zip(branches, (chosen, ~chosen)):
+            lowering.ask_operand(branch, node, where(demand, mask))
+        return
+    for branch, order in zip(branches, (1, -1)):
+        latent = lowering.is_latent(branch)
+        gate = ops.combine(ps.switch, condition, *(1.0 if latent else branch, 0.0)[::order])
+        gated = lowering.times(demand, gate, broadcast_from(gate, node, demand.column))
+        if latent:
+            lowering.ask_operand(branch, node, gated)
+        else:
+            lowering.add_constant(gated)
+
+
+def _log(node: Node, demand: Entries, lowering: Lowering) -> None:
+    """Split ``log(weights * sigma)``, which holds no latent, so that it costs nothing per row."""
+    table = lowering.table
+    scale, ids = lowering.factor(node.inputs[0], demand.column)
+    if (scale > 0).all():
+        logs = Scaled(repeated(1.0, len(ids)), table.apply(ps.log, ids))
+        lowering.add_constant(table.multiply(demand, logs))
+        lowering.add_constant(demand._replace(value=demand.value * np.log(scale)))
+    else:
+        lowering.add_constant(lowering.times(demand, node, demand.column))
+
+
+_ELEMENTWISE = {
+    "add": _signed_sum,
+    "sub": _signed_sum,
+    "neg": _signed_sum,
+    "mul": _multiply,
+    "sqr": _multiply,
+    "truediv": _divide,
+    "switch": _switch,
+    "log": _log,
+}

@@ -1,0 +1,103 @@
+"""Split a model's variables into the largest Gaussian block and the rest."""
+
+from typing import Any, NamedTuple
+
+from pymc_lgs.analysis.degree import Conflict, Degrees, Obstacle
+from pymc_lgs.analysis.traced_model import Term, TracedModel, Variable
+from pymc_lgs.errors import quoted
+from pymc_lgs.graph.node import FLOAT
+
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "neq"}
+_SPELLED_OUT = {"sqr": "a square", "pow": "a power (pow)"}
+
+
+class Partition(NamedTuple):
+    """Variables that are jointly Gaussian given the others, and why each other one is not."""
+
+    gaussian: list[str]
+    reasons: dict[str, str]
+
+
+def partition(traced: TracedModel) -> Partition:
+    """Drop variables from the block until the log density is quadratic in what is left."""
+    reasons = {
+        name: reason for name, v in traced.variables.items() if (reason := _by_type(v)) is not None
+    }
+    block = {name: v for name, v in traced.variables.items() if name not in reasons}
+
+    def members(sources: int) -> list[str]:
+        return [name for name, v in block.items() if v.input.sources & sources]
+
+    def size(names: list[str]) -> int:
+        return sum(block[name].input.size for name in names)
+
+    while True:
+        degrees = Degrees(sum(v.input.sources for v in block.values()))
+        faults = [(term, fault) for term in traced.terms for fault in degrees.faults(term.node, 2)]
+        if not faults:
+            break
+        # Obstacles leave no choice, and removing their variables may settle a conflict.
+        obstacles = [(term, fault) for term, fault in faults if isinstance(fault, Obstacle)]
+        for term, fault in obstacles or faults:
+            if isinstance(fault, Conflict):
+                left, right = members(fault.left), members(fault.right)
+                both = members(fault.left & fault.right)
+                dropped, other = (both, both) if both else sorted((left, right), key=size)
+                found = {name: _in_product(name, other, term) for name in dropped}
+            else:
+                found = {
+                    name: _in_obstacle(block[name], fault, term) for name in members(fault.sources)
+                }
+            reasons |= found
+            for name in found:
+                del block[name]
+    return Partition(
+        list(block), {name: reasons[name] for name in traced.variables if name in reasons}
+    )
+
+
+def distribution_name(rv: Any) -> str:
+    """Return the name under which users know a variable's distribution."""
+    op = rv.owner.op
+    op = getattr(op, "core_op", op)
+    return getattr(op, "_print_name", [type(op).__name__])[0]
+
+
+def _by_type(variable: Variable) -> str | None:
+    prior = distribution_name(variable.rv)
+    if variable.input.dtype != FLOAT:
+        return f"Its {prior} prior is discrete. Fix its value, or let `lgs.sample` draw it."
+    if variable.transform is not None:
+        transform = getattr(variable.transform, "name", type(variable.transform).__name__)
+        return (
+            f"Its {prior} prior is constrained by the {transform} transform. "
+            "Fix its value, or let `lgs.sample` draw it."
+        )
+    return None
+
+
+def _in_obstacle(variable: Variable, obstacle: Obstacle, term: Term) -> str:
+    operation = _SPELLED_OUT.get(obstacle.operation, obstacle.operation)
+    if operation in _COMPARISONS:
+        operation = f"a comparison ({operation})"
+    if term.name == variable.rv.name:
+        return (
+            f"Its {distribution_name(variable.rv)} prior is not Gaussian: it passes through "
+            f"{operation}. Give it a Normal prior, or let `lgs.sample` draw it."
+        )
+    return (
+        f"It passes through {operation} in {_place(term)}, which is not linear. "
+        "Use it only in affine expressions for the mean of a Gaussian, or let `lgs.sample` draw it."
+    )
+
+
+def _in_product(name: str, others: list[str], term: Term) -> str:
+    partner = "itself" if name in others else quoted(others)
+    return (
+        f"It is multiplied by {partner} (mul) in {_place(term)}, which is not linear. "
+        "Fix one side of the product, or let `lgs.sample` draw it."
+    )
+
+
+def _place(term: Term) -> str:
+    return f"the {'Potential' if term.role == 'potential' else 'density of'} '{term.name}'"

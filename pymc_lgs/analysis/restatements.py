@@ -1,0 +1,156 @@
+"""The few distributions whose density, as PyMC writes it, is right but cannot be solved well.
+
+Each function here states the same density in other terms.
+"""
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.scalar as ps
+from pymc.distributions.multivariate import CARRV
+from pymc.distributions.transforms import ZeroSumTransform
+from pytensor.tensor.random.basic import MvNormalRV
+from scipy import sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph import linalg
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Node, Shape, literal
+from pymc_lgs.graph.ops import checked, combine, compare, linear, move, reduced, reshape
+from pymc_lgs.graph.rules_linalg import sparse_value
+from pymc_lgs.graph.trace import RANDOM, Tracer
+
+_HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
+_KERNEL_SIZE = 10
+
+
+class Coordinates(NamedTuple):
+    """A variable as a function of other coordinates, and a log density that goes with them."""
+
+    input: Node
+    value: Node
+    log_density: Node
+
+
+def zero_sum_axes(rv: Any, transform: Any) -> list[int]:
+    """Return the axes over which a variable's transform makes it sum to zero."""
+    if type(transform) is ZeroSumTransform:
+        return sorted(axis % rv.ndim for axis in transform.zerosum_axes)
+    if type(transform).__module__.startswith("pymc.dims") and transform.name == "zerosum":
+        return sorted(rv.type.dims.index(dim) for dim in transform.dims)
+    return []
+
+
+def zero_sum(name: str, shape: Shape, axes: list[int], tracer: Tracer) -> Coordinates:
+    """Span the arrays that sum to zero with a sparse basis; the log density is its Jacobian.
+
+    PyMC's orthonormal basis is dense. Here each coordinate moves mass along one edge of a binary
+    tree over the elements, and the tree's Gram determinant is its number of nodes.
+    """
+    bases = [_tree_edges(n) if k in axes else sparse.eye_array(n) for k, n in enumerate(shape)]
+    free = tracer.input(name, tuple(basis.shape[1] for basis in bases))
+    volume = sum(free.size / (shape[k] - 1) * np.log(shape[k]) / 2 for k in axes if shape[k] > 1)
+    return Coordinates(free, linear(reduce(sparse.kron, bases), free, shape), literal(volume))
+
+
+def _tree_edges(nodes: int) -> sparse.coo_array:
+    edges = np.arange(nodes - 1)
+    places = (np.concatenate([edges + 1, edges // 2]), np.tile(edges, 2))
+    return sparse.coo_array((np.repeat([1.0, -1.0], nodes - 1), places), (nodes, nodes - 1))
+
+
+def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
+    """Write a latent MvNormal as ``mu + root @ v`` where its covariance is unsafe to invert."""
+    parameters = _mv_normal_parameters(rv, tracer)
+    if parameters is None or _precision(parameters[1]) is not None:
+        return None
+    mean, cov = parameters
+    root = linalg.cholesky(cov)
+    if shape[-1] < _KERNEL_SIZE:
+        # A small covariance that inverts well keeps a chain of such variables sparse.
+        if cov.sources:
+            return None
+        pivots, variances = (np.diagonal(constant(node), 0, -2, -1) for node in (root, cov))
+        if (pivots**2 > 1e-6 * variances).all():
+            return None
+    free = tracer.input(rv.name, shape)
+    spread = reshape(linalg.matmul(root, reshape(free, (*shape, 1))), shape)
+    density = combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, free)), _HALF_LOG_TWO_PI)
+    return Coordinates(free, combine(ps.add, mean, spread), density)
+
+
+def restated_density(rv: Any, tracer: Tracer) -> Node | None:
+    """Return the density of a CAR, or an MvNormal given by its precision; otherwise None."""
+    if type(rv.owner.op) is CARRV:
+        return _car(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:6]))
+    parameters = _mv_normal_parameters(rv, tracer)
+    if parameters is None or (precision := _precision(parameters[1])) is None:
+        return None
+    delta = combine(ps.sub, tracer(rv), parameters[0])
+    column = reshape(delta, (*delta.shape, 1))
+    form = reduced(combine(ps.mul, column, linalg.matmul(precision, column)), [-2, -1])
+    pivots = move(_diagonal, linalg.cholesky(precision))
+    scale = reduced(combine(ps.sub, combine(ps.log, pivots), _HALF_LOG_TWO_PI), [-1])
+    density = combine(ps.sub, scale, combine(ps.mul, 0.5, form))
+    return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _diagonal(matrices: Array) -> Array:
+    return np.diagonal(matrices, 0, -2, -1)
+
+
+def _mv_normal_parameters(rv: Any, tracer: Tracer) -> tuple[Node, Node] | None:
+    if type(rv.owner.op) is not MvNormalRV:
+        return None
+    mean, cov = (tracer(variable) for variable in rv.owner.inputs[2:])
+    if (mean.sources | cov.sources) & RANDOM:
+        return None
+    given = _precision(cov) or linalg.unpadded(cov)
+    if not given.sources and not getattr(given.op, "from_chol", False):
+        _require_symmetric(constant(given))
+    return mean, cov
+
+
+def _precision(cov: Node) -> Node | None:
+    core = linalg.unpadded(cov)
+    return core.inputs[0] if isinstance(core.op, linalg.Solve) and core.op.inverts else None
+
+
+def _require_symmetric(matrices: Array) -> None:
+    scale = np.sqrt(abs(_diagonal(matrices)))
+    # Wide enough for a matrix that was computed in float32.
+    if (abs(matrices - matrices.mT) > 1e-6 * scale[..., None] * scale[..., None, :]).any():
+        raise ValueError("its covariance or precision is not symmetric")
+
+
+def _car(value: Node, mean: Node, neighbours: Node, alpha: Node, tau: Node) -> Node | None:
+    """PyMC's density without its dense matrices, including the constant that it leaves out."""
+    if neighbours.sources or value.ndim != 1 or alpha.size != 1 or tau.size != 1:
+        return None
+    weights = sparse_value(neighbours)
+    if weights is None:
+        weights = sparse.csr_array(constant(neighbours))
+    degrees = weights.sum(axis=0)
+    if abs(weights - weights.T).max() > 1e-8 or (degrees <= 0).any():
+        raise ValueError("its `W` must be symmetric and give every node a neighbour")
+    limits = [compare(ps.lt, combine(ps.abs, alpha), 1.0), compare(ps.gt, tau, 0.0)]
+    tau = checked(tau, "-1 < alpha < 1, tau > 0", np.nan, *limits)
+
+    scaling = sparse.diags_array(degrees**-0.5)
+    walk = scaling @ weights @ scaling
+    if alpha.sources:
+        eigenvalues = np.linalg.eigvalsh(walk.toarray())
+        log_det = reduced(combine(ps.log1p, combine(ps.mul, alpha, -eigenvalues)))
+    else:
+        matrix = sparse.csc_array(sparse.eye_array(value.size) - constant(alpha).item() * walk)
+        factor = sparse.linalg.splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0)
+        log_det = literal(np.log(abs(factor.U.diagonal())).sum())
+
+    delta = combine(ps.sub, value, mean)
+    own = reduced(combine(ps.mul, degrees, combine(ps.sqr, delta)))
+    shared = reduced(combine(ps.mul, delta, linear(weights, delta, delta.shape)))
+    form = combine(ps.mul, tau, combine(ps.sub, own, combine(ps.mul, alpha, shared)))
+    scale = combine(ps.add, combine(ps.mul, value.size, combine(ps.log, tau)), log_det)
+    density = combine(ps.mul, 0.5, combine(ps.sub, scale, form))
+    return checked(density, "-1 < alpha < 1, tau > 0", -np.inf, *limits)

@@ -1,0 +1,36 @@
+"""Where the search for the hyperparameters begins."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+
+from pymc_lgs.analysis.traced_model import TracedModel, Variable
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.node import UntraceableError
+
+
+def starting_values(traced: TracedModel, variables: Sequence[Variable]) -> list[Array]:
+    """Return each variable's input at its `initval` or support point; at zero if it has neither."""
+    values = {
+        v.input: np.zeros((1, *v.input.shape), v.input.dtype) for v in traced.variables.values()
+    }
+    for rv, free, value, transform in variables:
+        if transform is None and value.inputs[0] is not free:
+            continue  # zero is the centre in coordinates of our own
+        given = traced.model.rvs_to_initial_values.get(rv)
+        try:
+            point = (
+                support_point(rv)
+                if given is None or isinstance(given, str)
+                else pt.as_tensor(given)
+            )
+            if transform is not None:
+                point = transform.forward(point, *rv.owner.inputs)
+            [start] = Plan([traced.tracer(point)], list(values))(*values.values())
+        except (NotImplementedError, UntraceableError):
+            continue
+        values[free][0] = np.where(np.isfinite(start[0]), start[0], 0)
+    return [values[v.input][0] for v in variables]

@@ -1,0 +1,139 @@
+"""Evaluate traced graphs, for many values of their inputs at once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph.node import Node, ordered
+from pymc_lgs.solvers import blas
+
+_CACHE_ELEMENTS = 2**15
+_FUSE_ELEMENTS = 2**12
+_KEEP_ELEMENTS = 2**10
+_THREADED_PIECES = 16
+
+
+def constant(node: Node) -> Any:
+    """Return the value of a node that depends on no input."""
+    if node.value is None:
+        order = ordered([node], lambda n: n.inputs if n.value is None else ())
+        # Large intermediates are dropped as soon as they are used; small ones may be asked again.
+        kept = [n for n in order if n.value is None and (n.size <= _KEEP_ELEMENTS or n is node)]
+        for n, batch in zip(kept, Plan(kept, (), known=lambda n: n.value is not None)()):
+            n.value = batch[0, ...] if isinstance(batch, np.ndarray) else batch[0]
+    return node.value
+
+
+class Plan:
+    """The steps from `inputs` to `outputs`, worked out once and run on many batches.
+
+    Any node may serve as an input: what lies above it is then not evaluated.
+
+    Attributes
+    ----------
+    work : int
+        The number of elements computed for each member of a batch.
+    width : int
+        The number of those that are stored.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Node],
+        inputs: Sequence[Node],
+        known: Callable[[Node], bool] = lambda node: not node.sources,
+    ) -> None:
+        self._outputs, self._inputs = list(outputs), list(inputs)
+        given = set(inputs)
+        order = ordered(outputs, lambda n: () if n in given or known(n) else n.inputs)
+        self._constants = {n: _batch_of_one(n) for n in order if n not in given and known(n)}
+        computed = [n for n in order if n not in given and n not in self._constants]
+        self.work = sum(node.size for node in computed)
+
+        steps = _fused(computed, set(outputs))
+        self.width = sum(node.size for node, *_ in steps)
+        last_use = {source: node for node, _, sources in steps for source in sources}
+        spent = defaultdict(list)
+        for source in last_use.keys() - set(outputs):
+            spent[last_use[source]].append(source)
+        self._steps = [(*step, spent[step[0]]) for step in steps]
+
+    def __call__(self, *batches: Array) -> list[Any]:
+        """Return one batch for each output. A constant output has a batch of length 1."""
+        values = self._constants | dict(zip(self._inputs, batches))
+        with np.errstate(all="ignore"):
+            for node, run, sources, spent in self._steps:
+                values[node] = run(*[values[source] for source in sources])
+                for source in spent:
+                    del values[source]
+        return [values[node] for node in self._outputs]
+
+
+def _batch_of_one(node: Node) -> Any:
+    value = constant(node)
+    return value[None] if isinstance(value, np.ndarray) else [value]
+
+
+def _fused(order: list[Node], outputs: set[Node]) -> list[tuple[Node, Any, Sequence[Node]]]:
+    """Return the steps, each run of large pointwise operations merged into one."""
+    readers: dict[Node, set[Node]] = defaultdict(set)
+    groups: dict[Node, list[Node]] = {}
+    for node in reversed(order):
+        head = node
+        if node.size >= _FUSE_ELEMENTS and node.op.pointwise and node not in outputs:
+            reader, *others = readers[node]
+            if not others and reader.op.pointwise and reader.shape == node.shape:
+                head = reader
+        groups.setdefault(head, []).append(node)
+        for source in node.inputs:
+            readers[source].add(head)
+
+    steps: list[tuple[Node, Any, Sequence[Node]]] = []
+    for head, members in reversed(groups.items()):
+        if len(members) == 1:
+            steps.append((head, head.op.run, head.inputs))
+        else:
+            fusion = _Fusion(members[::-1])
+            steps.append((head, fusion, fusion.sources))
+    return steps
+
+
+class _Fusion:
+    """Pointwise operations run on pieces that stay in cache, so that a kernel is one pass."""
+
+    def __init__(self, members: list[Node]) -> None:
+        self.members = members
+        self.sources = list({s: None for n in members for s in n.inputs if s not in members})
+
+    def __call__(self, *batches: Array) -> Array:
+        head = self.members[-1]
+        out = np.empty((max(map(len, batches)), *head.shape), head.dtype)
+        members = max(1, _CACHE_ELEMENTS // head.size)
+        rows = -(-head.shape[0] // max(1, round(head.size / _CACHE_ELEMENTS)))
+
+        def fill(pieces: Sequence[tuple[slice, slice]]) -> None:
+            for piece in pieces:
+                values = {n: _cut(batch, piece) for n, batch in zip(self.sources, batches)}
+                for node in self.members:
+                    values[node] = node.op.run(*[values[source] for source in node.inputs])
+                out[piece] = values[head]
+
+        pieces = [
+            (slice(b, b + members), slice(r, r + rows))
+            for b in range(0, len(out), members)
+            for r in range(0, head.shape[0], rows)
+        ]
+        if len(pieces) < _THREADED_PIECES:
+            fill(pieces)
+        else:
+            blas.in_parallel(fill, pieces)
+        return out
+
+
+def _cut(batch: Array, piece: tuple[slice, slice]) -> Array:
+    return batch[
+        tuple(cut if length > 1 else slice(None) for cut, length in zip(piece, batch.shape))
+    ]

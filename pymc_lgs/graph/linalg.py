@@ -1,0 +1,185 @@
+"""Matrix products, Cholesky factors and solves, over any leading axes."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from scipy.linalg import blas, lapack
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph.elementwise import cast, elementwise, named
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal
+from pymc_lgs.graph.ops import Reshape, checked, compare, move, padded, reshape
+from pymc_lgs.solvers.pivoted import semidefinite_cholesky
+
+_LOOP_FROM = 24  # NumPy's own loop over matrices is faster below this size
+
+
+@dataclass(eq=False)
+class MatMul(Op):
+    """A matrix product. `from_chol` marks the ``L @ L.T`` that PyMC makes of ``chol=L``."""
+
+    from_chol: bool = False
+    name = "matrix product"
+    any_leading_axes = True
+
+    def run(self, left: Array, right: Array) -> Array:
+        """Multiply each member."""
+        if left.shape[-1] == 1:
+            return left * right
+        if left[..., 0, 0].size == 1 and len(right) > 1 and right.shape[-1] == 1:
+            # One matrix on a batch of vectors is a single product.
+            flat = right.reshape(-1, right.shape[-2]) @ left.reshape(left.shape[-2:]).T
+            return flat.reshape(*right.shape[:-2], -1, 1)
+        return left @ right
+
+    def symbolic(self, left: Any, right: Any) -> Any:
+        """Multiply."""
+        return left @ right
+
+
+class Cholesky(Op):
+    """The lower factor of a matrix that may be singular; NaN where it is indefinite."""
+
+    name = "cholesky"
+    any_leading_axes = True
+
+    def run(self, value: Array) -> Array:
+        """Factor each member."""
+        if value.shape[-1] < _LOOP_FROM:
+            try:
+                return np.linalg.cholesky(value)
+            except np.linalg.LinAlgError:
+                pass
+        roots = np.array(value, order="C")
+        for index in np.ndindex(value.shape[:-2]):
+            _, failed = lapack.dpotrf(roots[index].T, lower=False, overwrite_a=True)
+            if failed:
+                roots[index] = semidefinite_cholesky(value[index])
+        return roots
+
+    def symbolic(self, variable: Any) -> Any:
+        """Factor."""
+        return pt.linalg.cholesky(variable)
+
+
+@dataclass(eq=False)
+class Solve(Op):
+    """``inv(matrix) @ right``; NaN where the matrix is singular."""
+
+    triangle: Literal["lower", "upper"] | None
+    inverts: bool = False
+    name = "solve"
+    any_leading_axes = True
+
+    def run(self, matrix: Array, right: Array) -> Array:
+        """Solve each member."""
+        leading = np.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
+        if self.triangle and matrix.shape[-1] < _LOOP_FROM:
+            return self._substitute(matrix, np.broadcast_to(right, leading + right.shape[-2:]))
+        if matrix[..., 0, 0].size == 1:
+            columns = np.moveaxis(right, -2, 0)
+            flat = self._solve(matrix.reshape(matrix.shape[-2:]), columns.reshape(len(columns), -1))
+            return np.moveaxis(flat.reshape(columns.shape), 0, -2)
+        matrix, right = (np.broadcast_to(a, leading + a.shape[-2:]) for a in (matrix, right))
+        out = np.empty(right.shape)
+        for index in np.ndindex(leading):
+            out[index] = self._solve(matrix[index], right[index])
+        return out
+
+    def _solve(self, matrix: Array, right: Array) -> Array:
+        if self.triangle:
+            return blas.dtrsm(1.0, matrix.T, right, lower=self.triangle == "upper", trans_a=True)
+        *_, solution, failed = lapack.dgesv(matrix, right)
+        return np.full(right.shape, np.nan) if failed else solution
+
+    def _substitute(self, matrix: Array, right: Array) -> Array:
+        out, size = np.array(right, dtype=float), matrix.shape[-1]
+        for i in range(size) if self.triangle == "lower" else reversed(range(size)):
+            rest = slice(i + 1, None) if self.triangle == "lower" else slice(i)
+            out[..., i, :] /= matrix[..., i, i, None]
+            out[..., rest, :] -= matrix[..., rest, i, None] * out[..., i, None, :]
+        return out
+
+    def symbolic(self, matrix: Any, right: Any) -> Any:
+        """Solve."""
+        if self.triangle is None:
+            return pt.linalg.solve(matrix, right, b_ndim=2)
+        return pt.linalg.solve_triangular(matrix, right, lower=self.triangle == "lower", b_ndim=2)
+
+
+def matmul(left: Node, right: Node, from_chol: bool = False) -> Node:
+    """Return the product of two stacks of matrices."""
+    return _product(MatMul(from_chol), left, right)
+
+
+def solve(matrix: Node, right: Node, triangle: Literal["lower", "upper"] | None = None) -> Node:
+    """Return ``inv(matrix) @ right``, reading only the given triangle of `matrix`."""
+    return _product(Solve(triangle), matrix, right)
+
+
+def _product(op: Op, left: Node, right: Node) -> Node:
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(f"the shapes {left.shape} and {right.shape} do not fit in a {op.name}")
+    leading = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    inputs = [padded(cast(node, FLOAT), len(leading) + 2) for node in (left, right)]
+    return Node(op, inputs, (*leading, left.shape[-2], right.shape[-1]))
+
+
+def inverse(matrix: Node, triangle: Literal["lower", "upper"] | None = None) -> Node:
+    """Return the inverse of each matrix."""
+    return _product(Solve(triangle, inverts=True), matrix, literal(np.eye(matrix.shape[-1])))
+
+
+def transpose(matrix: Node) -> Node:
+    """Swap the last two axes."""
+    return move(np.matrix_transpose, matrix)
+
+
+def unpadded(matrix: Node) -> Node:
+    """Return the matrix from before leading axes of length 1 were added."""
+    if isinstance(matrix.op, Reshape) and matrix.inputs[0].shape[-2:] == matrix.shape[-2:]:
+        return matrix.inputs[0]
+    return matrix
+
+
+def cholesky(matrix: Node) -> Node:
+    """Return the lower Cholesky factor, without factoring what is already a product of factors."""
+    core = unpadded(cast(matrix, FLOAT))
+    if isinstance(core.op, MatMul) and core.op.from_chol:
+        root = _given_root(core.inputs[0])
+    elif (scaled := _scalar_times_constant(core)) is not None:
+        root = elementwise(ps.mul, elementwise(ps.sqrt, scaled[0]), cholesky(scaled[1]))
+    else:
+        root = Node(Cholesky(), [core], core.shape)
+    return reshape(root, matrix.shape)
+
+
+def _scalar_times_constant(matrix: Node) -> tuple[Node, Node] | None:
+    if named(matrix, "mul"):
+        scalar, rest = sorted(matrix.inputs, key=lambda node: node.size)
+        if scalar.size == 1 and scalar.sources and not rest.sources:
+            return scalar, rest
+    return None
+
+
+def _given_root(root: Node) -> Node:
+    upper = np.triu_indices(root.shape[-1], 1)
+    if root.sources:
+        above = move(partial(_pick, upper), root)
+        return checked(root, "`chol` is triangular", np.nan, compare(ps.eq, above, 0.0))
+    value = constant(root)
+    if _pick(upper, value).any():
+        raise UntraceableError(
+            "its `chol` is not lower triangular, and PyMC reads such a matrix in two different "
+            "ways; pass `cov=A @ A.T`, or `lower=False` for an upper factor"
+        )
+    return literal(value * np.where(np.diagonal(value, 0, -2, -1) < 0, -1.0, 1.0)[..., None, :])
+
+
+def _pick(cells: tuple[Array, ...], matrices: Array) -> Array:
+    return matrices[..., *cells]

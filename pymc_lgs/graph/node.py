@@ -1,0 +1,113 @@
+"""The nodes of a traced graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from itertools import count
+from math import prod
+from operator import or_
+from typing import Any, ClassVar
+
+import numpy as np
+
+FLOAT = np.dtype(float)
+BOOL = np.dtype(bool)
+_SERIALS = count()
+
+type Shape = tuple[int, ...]
+
+
+class UntraceableError(Exception):
+    """A graph holds something that cannot be restated, such as a shape that is not fixed."""
+
+
+class Op(ABC):
+    """An operation on arrays that carry one extra leading axis: the batch."""
+
+    name: str
+    """What messages call the operation."""
+
+    any_leading_axes: ClassVar[bool] = False
+    """Whether `run` reads only trailing axes, so that more leading ones change nothing."""
+
+    pointwise: ClassVar[bool] = False
+    """Whether each element of the result needs only the same element of each input."""
+
+    @abstractmethod
+    def run(self, *values: Any) -> Any:
+        """Compute a batch. An input that is the same throughout has a batch of length 1."""
+
+    @abstractmethod
+    def symbolic(self, *variables: Any) -> Any:
+        """Apply the operation to PyTensor variables."""
+
+
+class Node:
+    """An array of known shape: a constant, an input, or an operation on other nodes.
+
+    Attributes
+    ----------
+    serial : int
+        Grows with each node made, so that it orders any graph.
+    sources : int
+        One bit for each input that the node's *values* depend on; 0 for a constant.
+    value : object
+        A constant's value, once something has asked for it.
+    """
+
+    __slots__ = ("dtype", "inputs", "op", "serial", "shape", "size", "sources", "value")
+
+    def __init__(
+        self,
+        op: Any,
+        inputs: Sequence["Node"],
+        shape: Iterable[int],
+        dtype: np.dtype = FLOAT,
+        sources: int = 0,
+    ) -> None:
+        self.serial = next(_SERIALS)
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.shape: Shape = tuple(shape)
+        self.size = prod(self.shape)
+        self.dtype = dtype
+        self.sources: int = reduce(or_, [node.sources for node in inputs], sources)
+        self.value: Any = None
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+
+def literal(value: Any) -> Node:
+    """Return a constant. Floats are widened, so that everything is computed in float64."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        value = np.asarray(value)
+    dtype = widened(getattr(value, "dtype", object))
+    node = Node(None, (), getattr(value, "shape", ()), dtype)
+    node.value = value.astype(dtype, copy=False) if hasattr(value, "astype") else value
+    return node
+
+
+def widened(dtype: Any) -> np.dtype:
+    """Return float64 for every float type, and other types as they are."""
+    dtype = np.dtype(dtype)
+    return FLOAT if dtype.kind == "f" else dtype
+
+
+def ordered[T](outputs: Iterable[T], parents: Callable[[T], Iterable[T]]) -> list[T]:
+    """Return `outputs` and their ancestors, parents first, at any depth of graph."""
+    order, seen = [], set()
+    stack = [(output, False) for output in outputs][::-1]
+    while stack:
+        item, finished = stack.pop()
+        if finished:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack.extend([(parent, False) for parent in parents(item) if parent not in seen])
+    return order

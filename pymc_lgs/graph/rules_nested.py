@@ -1,0 +1,95 @@
+"""How operations with inner graphs, named dimensions or randomness are restated."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.scan.op import Scan
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.xtensor.basic import XOp
+
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Node, UntraceableError, widened
+from pymc_lgs.graph.ops import Input
+from pymc_lgs.graph.scan import Loop, Recurrence
+from pymc_lgs.graph.trace import RANDOM, Tracer, nothing, shape_varies, translate
+
+type Nodes = list[Node]
+
+
+@translate.register
+def _(op: OpFromGraph, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    return tracer.call(op.inner_outputs, dict(zip(op.inner_inputs, inputs)))
+
+
+@translate.register
+def _(op: XOp, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    # Lowering may need to see an integer's value, but never data.
+    blanks = [v if getattr(v, "data", None) is not None and node.size <= 1 else v.type()
+              for v, node in zip(apply.inputs, inputs)]  # fmt: skip
+    outputs = apply.clone_with_new_inputs(blanks).outputs
+    lowered = rewrite_graph(outputs, include=("lower_xtensor",), clone=False)
+    if any(v.owner is not None and v.owner.op == op for v in lowered):
+        raise UntraceableError(f"{op} has no counterpart without named dimensions")
+    return tracer.call(lowered, dict(zip(blanks, inputs)))
+
+
+@translate.register
+def _(op: RandomVariable, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    """Keep only the shape. A density that needs the values is refused."""
+    _, size, *parameters = inputs
+    if size.sources:
+        raise UntraceableError(shape_varies(f"{op.name} draw"))
+    leading, lengths = [], {}
+    for node, core in zip(parameters, op.inputs_sig):
+        leading.append(node.shape[: node.ndim - len(core)])
+        lengths.update(zip(core, node.shape[node.ndim - len(core) :]))
+    batch = np.broadcast_shapes(*leading) if size.dtype == object else constant(size).tolist()
+    support = [lengths.get(name) for name in op.output_sig]
+    if None in support:
+        shapes = [variable.shape for variable in apply.inputs[2:]]
+        symbolic = op._supp_shape_from_params(apply.inputs[2:], param_shapes=shapes)
+        support = [int(constant(tracer(length))) for length in symbolic]
+    dtype = widened(apply.outputs[1].type.dtype)
+    return [nothing(), Node(Input(f"a {op.name} draw"), (), (*batch, *support), dtype, RANDOM)]
+
+
+@translate.register
+def _(op: Scan, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    info = op.info
+    hidden = op.outer_untraced_sit_sot(inputs)
+    if info.as_while or info.n_mit_mot or any(node.dtype != object for node in hidden):
+        raise UntraceableError("its scan has a stopping condition or a state that is not traced")
+    if inputs[0].sources:
+        raise UntraceableError(shape_varies("scan"))
+
+    sequences, fixed = op.outer_seqs(inputs), op.outer_non_seqs(inputs)
+    buffers = [*op.outer_mitsot(inputs), *op.outer_sitsot(inputs)]
+    taps = list(info.tap_array)
+    read = [*sequences, *(buffer for buffer, lags in zip(buffers, taps) for _ in lags)]
+    rows = [tracer.input("a row of a scan", node.shape[1:], node.dtype) for node in read]
+    body = tracer.call(op.inner_outputs, dict(zip(op.inner_inputs, [*rows, *hidden, *fixed])))
+    body = body[: len(buffers) + info.n_nit_sot]
+    steps = int(constant(inputs[0]))
+    recurrence = Recurrence(steps, sequences, buffers, fixed, taps, rows, body, tracer.new_bit())
+    if not buffers:
+        return [*recurrence.equations, *hidden]
+
+    shapes = [node.shape for node in buffers] + [(steps, *n.shape) for n in body[len(buffers) :]]
+    random = Node(None, body, ()).sources & RANDOM
+    restate = partial(_restate_scan, apply, steps)
+    return [
+        Node(Loop(recurrence, k, restate), recurrence.inputs, shape, row.dtype, random)
+        for k, (shape, row) in enumerate(zip(shapes, body))
+    ] + hidden
+
+
+def _restate_scan(apply: Any, steps: int, *variables: Any) -> list[Any]:
+    op, info = apply.op, apply.op.info
+    leading = info.n_seqs + info.n_mit_sot + info.n_sit_sot
+    hidden = op.outer_untraced_sit_sot(apply.inputs)
+    inputs = [steps, *variables[:leading], *hidden, *[steps] * info.n_nit_sot, *variables[leading:]]
+    typed = [old.type.filter_variable(new) for old, new in zip(apply.inputs, inputs)]
+    return op.make_node(*typed).outputs

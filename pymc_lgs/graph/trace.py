@@ -1,0 +1,133 @@
+"""Follow a PyTensor graph, restating each operation by its rule."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import singledispatch
+from itertools import count
+from typing import Any
+
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Eye, Nonzero, Split
+from pytensor.tensor.extra_ops import Repeat, Unique
+from pytensor.tensor.shape import Reshape
+
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, widened
+from pymc_lgs.graph.ops import Input, Opaque
+
+RANDOM = 1
+"""The source bit of random draws that are not variables of the model."""
+
+_SHAPED_BY_VALUES = (Alloc, AllocEmpty, ARange, Eye, Nonzero, Repeat, Reshape, Split, Unique)
+
+
+class Tracer:
+    """Maps PyTensor variables to nodes. Shared data is read when it is first met.
+
+    Attributes
+    ----------
+    nodes : dict
+        What each variable traced so far stands for. Set an entry to give a variable a meaning.
+    """
+
+    def __init__(self, outer: "Tracer | None" = None) -> None:
+        self.nodes: dict[Any, Node] = {}
+        self._root: Tracer = self if outer is None else outer._root
+        self._bits: Iterator[int] = count(1) if outer is None else outer._bits
+
+    def new_bit(self) -> int:
+        """Return a source bit that nothing else has."""
+        return 1 << next(self._bits)
+
+    def input(self, name: str, shape: Shape, dtype: Any = float) -> Node:
+        """Return a new input."""
+        return Node(Input(name), (), shape, widened(dtype), self.new_bit())
+
+    def __call__(self, variable: Any) -> Node:
+        """Return the node for a variable."""
+        nodes, outer = self.nodes, self._root.nodes
+
+        def parents(v: Any) -> Sequence[Any]:
+            known = v in nodes or v.owner is None or (v.name is not None and v in outer)
+            return () if known else v.owner.inputs
+
+        for v in ordered([variable], parents):
+            if v in nodes:
+                continue
+            if v.name is not None and v in outer:
+                nodes[v] = outer[v]
+            elif v.owner is None:
+                nodes[v] = _leaf(v)
+            else:
+                apply = v.owner
+                traced = translate(apply.op, apply, [nodes[i] for i in apply.inputs], self)
+                for output, node in zip(apply.outputs, traced):
+                    nodes.setdefault(output, node)
+        return nodes[variable]
+
+    def call(self, outputs: Sequence[Any], arguments: Mapping[Any, Node]) -> list[Node]:
+        """Trace a graph as the body of a function: the same graph may be called again."""
+        inner = Tracer(self)
+        inner.nodes.update(arguments)
+        return [inner(output) for output in outputs]
+
+
+def nothing() -> Node:
+    """Return a node for what holds no numbers, such as a generator or an absent size."""
+    return literal(())
+
+
+def _leaf(variable: Any) -> Node:
+    if not hasattr(variable.type, "dtype"):
+        return nothing()
+    if isinstance(variable, Constant):
+        return literal(variable.data)
+    if isinstance(variable, SharedVariable):
+        return literal(variable.get_value(borrow=True))
+    raise UntraceableError(f"it depends on {variable}, which is no part of this model")
+
+
+@singledispatch
+def translate(op: Any, apply: Any, inputs: list[Node], tracer: Tracer) -> Sequence[Node]:
+    """Return a node for each output of `apply`. Without a rule, the operation stays opaque."""
+    return opaque(apply, inputs)
+
+
+def opaque(apply: Any, inputs: list[Node]) -> list[Node]:
+    """Return nodes that can be evaluated, but about which nothing is proved."""
+    varies = any(node.sources for node in inputs)
+    if varies and isinstance(apply.op, _SHAPED_BY_VALUES):
+        raise UntraceableError(shape_varies(type(apply.op).__name__))
+    nodes = []
+    for k, output in enumerate(apply.outputs):
+        op, shape = Opaque(apply, k), getattr(output.type, "shape", ())
+        dtype = widened(getattr(output.type, "dtype", object))
+        if None in shape:
+            samples = [_sample(node) for node in inputs]
+            with np.errstate(all="ignore"):
+                [value] = op.run(*samples)
+            if not varies:
+                nodes.append(literal(value))
+                continue
+            shape = value.shape
+        op.shape = shape
+        nodes.append(Node(op, inputs, shape, dtype))
+    return nodes
+
+
+def shape_varies(operation: str) -> str:
+    """Return the reason for refusing an operation whose shape is not fixed."""
+    return (
+        f"the shape of its {operation} depends on a free variable; "
+        "select with `pt.switch`, which keeps the shape fixed"
+    )
+
+
+def _sample(node: Node) -> list[Any]:
+    """Return a batch of one harmless value, from which to learn an output's shape."""
+    if not node.sources:
+        return [constant(node)]
+    if node.dtype.kind != "f":
+        return [np.zeros(node.shape, node.dtype)]
+    return [np.ones(node.shape) + (np.eye(*node.shape[-2:]) if node.ndim > 1 else 0)]

@@ -1,0 +1,153 @@
+"""From draws of a problem's unknowns to draws of the model's named variables."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import numpy as np
+import pymc as pm
+import pytensor
+import xarray as xr
+from pytensor.compile.mode import Mode
+from scipy import sparse
+
+from pymc_lgs.analysis.conditional import Conditional, side_by_side
+from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.node import Node, ordered
+from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.parametric.form import Form
+
+_CHUNK_ELEMENTS = 2**22
+
+
+def require_counts(**counts: object) -> None:
+    """Raise unless each argument is a positive integer."""
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"`{name}` must be a positive integer, not {count!r}.")
+
+
+class Recorder:
+    """Computes named variables, Deterministics included, for batches of draws.
+
+    Parameters
+    ----------
+    conditional : Conditional
+        The model.
+    names : sequence of str
+        What to record.
+    count : int
+        The number of draws in all.
+
+    Attributes
+    ----------
+    needs : list of Node
+        The functions of the hyperparameters that `record` must be given.
+    width : int
+        The number of elements that one draw takes up on the way.
+    filled : int
+        The number of draws recorded so far.
+    """
+
+    def __init__(self, conditional: Conditional, names: Sequence[str], count: int) -> None:
+        self._traced, self._names = conditional.traced, names
+        nodes = _readable(self._traced, names)
+        self._left_to_pymc = [name for name in names if name not in nodes]
+        if self._left_to_pymc:
+            nodes |= {name: v.value for name, v in self._traced.variables.items()}
+        stored = sum(node.size for node in nodes.values())
+        require_memory(
+            1.1 * count * stored,
+            f"Storing {count:,} draws of {stored:,} values",
+            "Ask for fewer draws, choose `var_names`, or read means and sds from `lgs.posterior`.",
+        )
+        self._values = {name: np.empty((count, *n.shape), n.dtype) for name, n in nodes.items()}
+        self._forms = forms = conditional.recovered
+        self._table = (
+            list(conditional.extraction.table.nodes) if conditional.extraction.implied else []
+        )
+
+        def mixed(node: Node) -> bool:
+            return bool(node.sources & conditional.latent_bits)
+
+        below = ordered(nodes.values(), lambda n: n.inputs if mixed(n) and n not in forms else ())
+        self.needs = [*self._table, *(n for n in below if n.sources and not mixed(n))]
+        self._plan = Plan(list(nodes.values()), [*self.needs[len(self._table) :], *forms])
+        self.width = (
+            1 + conditional.family.size + self._plan.width + sum(n.size for n in self.needs)
+        )
+        self.filled = 0
+
+    def record(self, z: Array, needed: Sequence[Array]) -> None:
+        """Record the next draws: the rows of `z`, with a batch for each of `needs`."""
+        table, others = needed[: len(self._table)], needed[len(self._table) :]
+        if table:
+            coefficients = side_by_side(table, len(z))
+            flat = [_apply(form, coefficients, z) for form in self._forms.values()]
+        else:
+            ends = np.cumsum([0, *(node.size for node in self._forms)])
+            flat = [z[:, a:b] for a, b in zip(ends, ends[1:])]
+        latents = [x.reshape(len(z), *node.shape) for x, node in zip(flat, self._forms)]
+        rows = slice(self.filled, self.filled + len(z))
+        for store, batch in zip(self._values.values(), self._plan(*others, *latents)):
+            store[rows] = batch
+        self.filled = rows.stop
+
+    def result(self, chains: int, draws: int) -> dict[str, Array]:
+        """Return the first draws, with the axes chain and draw."""
+        values = {
+            name: store[: chains * draws].reshape(chains, draws, *store.shape[1:])
+            for name, store in self._values.items()
+        }
+        if self._left_to_pymc:
+            values |= _computed_by_pymc(self._traced, self._left_to_pymc, values)
+        return {name: values[name] for name in self._names}
+
+
+def chunks(count: int, width: int) -> list[slice]:
+    """Cut `count` items of `width` elements each into batches of bounded memory."""
+    step = max(1, _CHUNK_ELEMENTS // max(1, width))
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _readable(traced: TracedModel, names: Sequence[str]) -> dict[str, Node]:
+    nodes = {}
+    for name in names:
+        try:
+            node = traced.node(name)
+        except UnreadableModelError:
+            continue
+        if not node.sources & RANDOM:
+            nodes[name] = node
+    return nodes
+
+
+def _apply(form: Form, coefficients: Array, z: Array) -> Array:
+    """Evaluate a form without dense products, at each row of `coefficients` and `z`."""
+    row, column, value, ids = form.entries
+    terms = np.hstack([z, np.ones((len(z), 1))])[:, column]
+    if ids is not None:
+        terms *= coefficients[:, ids]
+    adder = sparse.csr_array((value, (row, np.arange(len(row)))), (form.rows, len(row)))
+    return (adder @ terms.T).T
+
+
+def _computed_by_pymc(
+    traced: TracedModel, names: list[str], values: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Leave to PyMC the Deterministics that cannot be traced, such as ``z[z > 0].sum()``."""
+    free = {
+        name: (["chain", "draw", *(f"{name}_dim_{k}" for k in range(v.value.ndim))], values[name])
+        for name, v in traced.variables.items()
+    }
+    with pytensor.config.change_flags(cxx=""):
+        computed = pm.compute_deterministics(
+            xr.Dataset(free),
+            var_names=names,
+            model=traced.model,
+            progressbar=False,
+            compile_kwargs={"mode": Mode(linker="py", optimizer=None)},
+        )
+    return {name: computed[name].to_numpy() for name in names}

@@ -1,0 +1,69 @@
+"""The probability of the data under a model."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.report import examine
+from pymc_lgs.analysis.traced_model import root_model
+from pymc_lgs.arrays import Seed
+from pymc_lgs.errors import NotConjugateError
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.inference.prior_mass import log_prior_mass
+from pymc_lgs.samplers.independence import integrate
+from pymc_lgs.samplers.target import SamplerFailed
+
+_MOST_HYPERPARAMETERS = 200
+
+
+class Evidence(NamedTuple):
+    """The log probability of the data, and its Monte Carlo standard error (0 where exact)."""
+
+    log_evidence: float
+    error: float
+
+
+def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
+    """Return log p(y), integrating the Gaussian variables exactly and the rest by sampling.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        Defaults to the enclosing ``with pm.Model()``.
+    random_seed : int or numpy.random.Generator, optional
+        For the importance sampling of the remaining variables.
+
+    Returns
+    -------
+    Evidence
+
+    Raises
+    ------
+    ValueError
+        If a prior is improper.
+    NotConjugateError
+        If the remaining variables cannot be integrated with an error that can be trusted.
+    """
+    analysis, traced = examine(root_model(model))
+    if traced is None:
+        raise analysis.refusal("The evidence of this model cannot be computed.")
+    conditional = Conditional(traced, analysis.gaussian)
+    if analysis.kind == "exact":
+        return Evidence(Posterior(conditional).log_evidence, 0.0)
+
+    mass, count = log_prior_mass(conditional, conditional.start), len(conditional.start)
+    rng = np.random.default_rng(random_seed)
+    try:
+        if count > _MOST_HYPERPARAMETERS:
+            raise SamplerFailed(f"the limit is {_MOST_HYPERPARAMETERS}")
+        marginal = Marginal(conditional)
+        modes = marginal.modes(rng)
+        integral, error = integrate(marginal.target, modes, rng)
+    except SamplerFailed as failure:
+        raise NotConjugateError(
+            f"The {count} coordinates of this model that are not Gaussian could not be integrated "
+            f"reliably: {failure}. Compare models by `lgs.loo` instead."
+        ) from None
+    return Evidence(integral - mass, error)

@@ -1,0 +1,283 @@
+"""The exact posterior of a model that is Gaussian throughout."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import product
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.degree import Degrees
+from pymc_lgs.analysis.lowering import UnplannedError
+from pymc_lgs.analysis.report import Analysis, examine
+from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError, root_model
+from pymc_lgs.arrays import Seed
+from pymc_lgs.errors import NotConjugateError, quoted
+from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.inference.draws import Recorder, chunks, require_counts
+from pymc_lgs.inference.prior_mass import log_prior_mass
+from pymc_lgs.inference.results import Labels, reported
+from pymc_lgs.solvers.choose import solve
+from pymc_lgs.solvers.solution import Solution
+
+_NO_THETA = np.empty((1, 0))
+
+
+def analyze(model: Any = None) -> Analysis:
+    """Find the variables of a model that can be integrated exactly.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        Defaults to the enclosing ``with pm.Model()``. It is not altered.
+
+    Returns
+    -------
+    Analysis
+        The Gaussian variables, the remaining ones, and the reason for each of those.
+    """
+    return examine(root_model(model))[0]
+
+
+def posterior(model: Any = None) -> "Posterior":
+    """Return the exact posterior of a linear Gaussian model, without sampling.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        Defaults to the enclosing ``with pm.Model()``. Its data is read now.
+
+    Returns
+    -------
+    Posterior
+
+    Raises
+    ------
+    NotConjugateError
+        If any variable is not Gaussian. The message gives the reason for each.
+    UnidentifiedError
+        If the posterior is improper.
+    """
+    traced = _exact(model)
+    return Posterior(Conditional(traced, list(traced.variables)))
+
+
+def prior(model: Any = None) -> "Posterior":
+    """Return the joint prior of a linear Gaussian model: its posterior without observed variables.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        Defaults to the enclosing ``with pm.Model()``.
+
+    Returns
+    -------
+    Posterior
+    """
+    traced = _exact(model)
+    terms = [term for term in traced.terms if term.role != "likelihood"]
+    return Posterior(Conditional(traced, list(traced.variables), terms))
+
+
+def _exact(model: Any) -> TracedModel:
+    analysis, traced = examine(root_model(model))
+    if traced is None or analysis.kind != "exact":
+        raise analysis.refusal("The posterior of this model is not Gaussian.")
+    return traced
+
+
+def _solved(conditional: Conditional) -> Solution:
+    try:
+        with np.errstate(all="ignore"):
+            problem = conditional.family.at(conditional.coefficients(_NO_THETA)[0])
+        solution = solve(problem)
+    except FloatingPointError:
+        raise conditional.not_finite() from None
+    conditional.verify(_NO_THETA[0])
+    return solution
+
+
+class Posterior:
+    """The joint Gaussian posterior of a model's free variables.
+
+    ``post[name]`` is the `Gaussian` of a free variable or of a Deterministic that is affine in
+    them. Later changes to the model's data do not affect it.
+
+    Attributes
+    ----------
+    names : list of str
+        The free variables.
+    log_normalizer : float
+        The log integral of the model's density exactly as PyMC defines it. With flat coefficients
+        this is the REML or diffuse likelihood.
+    method : str
+        The factorisation that was chosen.
+    """
+
+    def __init__(self, conditional: Conditional) -> None:
+        self._conditional, self._traced = conditional, conditional.traced
+        self._solution = _solved(conditional)
+        self._labels = Labels(self._traced)
+        self._gaussians: dict[str, Gaussian] = {}
+        self.names = list(conditional.gaussian)
+        self.method = self._solution.method
+        self.log_normalizer = float(
+            self._solution.log_normalizer + conditional.evaluate(_NO_THETA)[0][0]
+        )
+        if not np.isfinite(self.log_normalizer):
+            raise conditional.not_finite()
+
+    @cached_property
+    def log_evidence(self) -> float:
+        """The log probability of the data, log p(y). An improper prior raises a ValueError."""
+        return self.log_normalizer - log_prior_mass(self._conditional, _NO_THETA[0])
+
+    def __getitem__(self, name: str) -> Gaussian:
+        if name not in self._gaussians:
+            node = self._affine(name)
+            self._gaussians[name] = self._gaussian(node, self._labels.layout(name, node.shape))
+        return self._gaussians[name]
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            self._affine(name)
+        except (KeyError, NotConjugateError):
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in reported(self._traced.model, None) if name in self)
+
+    def joint(self, *names: str) -> Gaussian:
+        """Return the joint distribution of several variables.
+
+        Parameters
+        ----------
+        *names : str
+            Free variables or affine Deterministics. Defaults to all the free variables.
+
+        Returns
+        -------
+        Gaussian
+            Of one vector: each variable's elements in C order, one variable after another.
+        """
+        names = names or tuple(self.names)
+        nodes = [self._affine(name) for name in names]
+        size = sum(node.size for node in nodes)
+        return self._gaussian(ops.take(np.arange(size), *nodes), Layout((size,), ("element",)))
+
+    def summary(
+        self, var_names: Sequence[str] | None = None, ci_prob: float = 0.89
+    ) -> pd.DataFrame:
+        """Return the mean, sd and central interval of each element.
+
+        Parameters
+        ----------
+        var_names : sequence of str, optional
+            Defaults to the free variables and the affine Deterministics.
+        ci_prob : float
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            With rows and columns named as in ``az.summary``.
+        """
+        if not 0 < ci_prob < 1:
+            raise ValueError(f"`ci_prob` must lie between 0 and 1, not {ci_prob}.")
+        names = list(self) if var_names is None else reported(self._traced.model, var_names)
+        mean, sd = (
+            np.concatenate([[], *(getattr(self[name], field).to_numpy().ravel() for name in names)])
+            for field in ("mean", "sd")
+        )
+        reach, label = NormalDist().inv_cdf((1 + ci_prob) / 2) * sd, f"eti{100 * ci_prob:g}"
+        columns = {"mean": mean, "sd": sd, f"{label}_lb": mean - reach, f"{label}_ub": mean + reach}
+        return pd.DataFrame(
+            columns, [row for name in names for row in element_names(self[name].mean)]
+        )
+
+    def sample(
+        self,
+        draws: int = 1000,
+        chains: int = 4,
+        random_seed: Seed = None,
+        var_names: Sequence[str] | None = None,
+    ) -> xr.DataTree:
+        """Return independent draws, as `pm.sample` would return its own.
+
+        Parameters
+        ----------
+        draws, chains : int
+            The shape of the sample.
+        random_seed : int or numpy.random.Generator, optional
+            The same seed gives the same draws.
+        var_names : sequence of str, optional
+            Defaults to all free variables and Deterministics, nonlinear ones too.
+
+        Returns
+        -------
+        xarray.DataTree
+        """
+        require_counts(draws=draws, chains=chains)
+        began, rng, count = time.perf_counter(), np.random.default_rng(random_seed), draws * chains
+        recorder = Recorder(self._conditional, reported(self._traced.model, var_names), count)
+        mean, needed = self._solution.mean, self._conditional.plan(recorder.needs)()
+        for rows in chunks(count, recorder.width):
+            noise = rng.standard_normal((rows.stop - rows.start, mean.size))
+            recorder.record(self._solution.colour(noise.T).T + mean, needed)
+        return self._labels.tree(
+            recorder.result(chains, draws),
+            {"diverging": np.zeros((chains, draws), bool)},
+            route="exact",
+            sampling_time=time.perf_counter() - began,
+            tuning_steps=0,
+        )
+
+    def __repr__(self) -> str:
+        return f"Posterior of {quoted(self.names)} (log normalizer {self.log_normalizer:.6g})"
+
+    def _affine(self, name: str) -> Node:
+        known = reported(self._traced.model, None)
+        if name not in known:
+            raise KeyError(
+                f"'{name}' is no free variable or Deterministic: there are {quoted(known)}."
+            )
+        try:
+            node = self._traced.node(name)
+            if not (
+                node.sources & RANDOM or Degrees(self._conditional.latent_bits).faults(node, 1)
+            ):
+                return node
+        except UnreadableModelError:
+            pass
+        raise NotConjugateError(
+            f"'{name}' is not affine in the free variables, so it is not Gaussian. "
+            "`.sample()` returns exact draws of it."
+        )
+
+    def _gaussian(self, node: Node, layout: Layout) -> Gaussian:
+        conditional, solution = self._conditional, self._solution
+        try:
+            form = conditional.extraction.form(node)
+        except UnplannedError:
+            # A running sum that no density uses is dense in these unknowns: solve in others.
+            conditional = Conditional(self._traced, self.names, conditional.terms, [node])
+            form, solution = conditional.extraction.form(node), _solved(conditional)
+        ones = np.ones(len(conditional.extraction.table))
+        return SolvedGaussian(solution, form.at(ones, conditional.family.size), layout)
+
+
+def element_names(array: xr.DataArray) -> list[str]:
+    """Return ``name[label, ...]`` for each element in C order, as ArviZ writes them."""
+    if not array.ndim:
+        return [str(array.name)]
+    labels = product(*(map(str, array[dim].to_numpy()) for dim in array.dims))
+    return [f"{array.name}[{', '.join(label)}]" for label in labels]

@@ -1,0 +1,109 @@
+"""Draws in the `DataTree` that `pm.sample` returns."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pymc.backends.arviz import coords_and_dims_for_inferencedata
+from pytensor.graph.traversal import ancestors
+
+from pymc_lgs.analysis.traced_model import TracedModel
+from pymc_lgs.arrays import Array
+from pymc_lgs.errors import quoted
+from pymc_lgs.gaussian import Layout
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Shape
+
+_VERSION = version("pymc-lgs")
+_COPY_BELOW = 2**20
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+class Labels:
+    """A snapshot of a model's dims, coords and data, which label whatever is computed from it."""
+
+    def __init__(self, traced: TracedModel) -> None:
+        model = traced.model
+        self._coords, self._dims = coords_and_dims_for_inferencedata(model)
+        self._observed = {
+            rv.name: constant(traced.tracer(rv)).astype(rv.dtype, copy=False)
+            for rv in model.observed_RVs
+        }
+        # As in PyMC, the data that is observed stands only in its own group.
+        observed = set(ancestors([model.rvs_to_values[rv] for rv in model.observed_RVs]))
+        self._constants = {
+            data.name: constant(traced.tracer(data))
+            for data in model.data_vars
+            if data not in observed
+        }
+
+    def layout(self, name: str, shape: Shape) -> Layout:
+        """Return the dims and coords of a variable, by ArviZ's conventions where it has none."""
+        named = [*self._dims.get(name, ()), *[None] * len(shape)]
+        dims = tuple(named[k] or f"{name}_dim_{k}" for k in range(len(shape)))
+        coords = {}
+        for dim, length in zip(dims, shape):
+            labels = self._coords.get(dim)
+            if labels is not None and len(labels) != length:
+                raise ValueError(
+                    f"'{name}' has length {length} along '{dim}', which has {len(labels)} labels."
+                )
+            coords[dim] = pd.RangeIndex(length) if labels is None else labels
+        return Layout(shape, dims, coords, name)
+
+    def dataset(self, arrays: Mapping[str, Array], sampled: bool, **attrs: Any) -> xr.Dataset:
+        """Return one group. With `sampled`, each array begins with the axes chain and draw."""
+        leading = _SAMPLE_DIMS if sampled else ()
+        variables, coords = {}, {}
+        for name, values in arrays.items():
+            values = values if sampled else np.atleast_1d(values)
+            layout = self.layout(name, values.shape[len(leading) :])
+            variables[name] = xr.Variable((*leading, *(layout.dims or ())), values)
+            coords |= dict(zip(leading, map(np.arange, values.shape))) | dict(layout.coords or {})
+        common = {
+            "created_at": datetime.now(UTC).isoformat(),
+            "creation_library": "pymc_lgs",
+            "creation_library_version": _VERSION,
+            "creation_library_language": "Python",
+            "inference_library": "pymc_lgs",
+            "inference_library_version": _VERSION,
+            "sample_dims": list(leading),
+        }
+        plain = {k: np.asarray(v) if isinstance(v, pd.RangeIndex) else v for k, v in coords.items()}
+        return xr.Dataset(variables, plain, common | attrs)
+
+    def tree(
+        self, posterior: Mapping[str, Array], stats: Mapping[str, Array], **attrs: Any
+    ) -> xr.DataTree:
+        """Return the groups of a fit. `attrs` go on the posterior."""
+        groups = {
+            "posterior": self.dataset(posterior, True, **attrs),
+            "sample_stats": self.dataset(stats, True),
+        }
+        for name, arrays in (("observed_data", self._observed), ("constant_data", self._constants)):
+            if arrays:
+                groups[name] = self.dataset(
+                    {k: _read_only(v) for k, v in arrays.items() if isinstance(v, np.ndarray)},
+                    False,
+                )
+        return xr.DataTree.from_dict(groups)
+
+
+def _read_only(data: Array) -> Array:
+    """Share the model's data without letting an edit of the result reach it."""
+    return np.broadcast_to(data, data.shape) if data.size > _COPY_BELOW else data.copy()
+
+
+def reported(model: Any, var_names: Sequence[str] | None) -> list[str]:
+    """Return the names that a posterior holds: free variables, then Deterministics."""
+    names = [variable.name for variable in (*model.free_RVs, *model.deterministics)]
+    if var_names is None:
+        return names
+    wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(names)}.")
+    return [name for name in names if name in wanted]
