@@ -16,6 +16,9 @@ from pymc_lgs.systems.inputs import Axis, is_symbolic
 from pymc_lgs.systems.prior import Prior
 from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, form_of
 
+# PyMC does not let a dimension share its name with a variable.
+_VARIABLE_NAMES = ("X", "beta", "f", "weights", "x", "y", "z")
+
 
 class Scale(NamedTuple):
     """A spread as PyMC takes it: `sigma` of a Normal, or `cov` or `tau` of an MvNormal."""
@@ -75,9 +78,8 @@ def add_dim(axis: Axis) -> str:
     """Add an axis to the model's coords, and return the name that it got."""
     model, dim = pm.modelcontext(None), axis.dim
     # Another system, or the user, may have taken the name for other labels.
-    while dim in model.named_vars or (
-        dim in model.coords and model.coords[dim] != tuple(axis.coords)
-    ):
+    taken = {*_VARIABLE_NAMES, *model.named_vars}
+    while dim in taken or (dim in model.coords and model.coords[dim] != tuple(axis.coords)):
         dim += "_"
     model.add_coord(dim, axis.coords)
     return dim

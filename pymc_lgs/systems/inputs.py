@@ -87,6 +87,11 @@ def labels_of(value: Any, position: int) -> pd.Index | None:
     return value.axes[position]
 
 
+def _is_chosen(name: Any) -> bool:
+    """Tell a dimension's name from one that xarray made up, which means nothing."""
+    return isinstance(name, str) and not name.startswith("dim_")
+
+
 class Axis(NamedTuple):
     """One dimension of a system, against which arguments are checked and aligned.
 
@@ -110,7 +115,11 @@ class Axis(NamedTuple):
         for value, position in sources:
             labels = labels_of(value, position)
             if labels is not None and len(labels) == size:
-                return cls(size, labels.name if isinstance(labels.name, str) else dim, labels)
+                return cls(size, labels.name if _is_chosen(labels.name) else dim, labels)
+        value, position = sources[0] if sources else (None, 0)
+        if isinstance(value, xr.DataArray) and -value.ndim <= position < value.ndim:
+            name = value.dims[position]
+            dim = str(name) if _is_chosen(name) else dim
         return cls(size, dim)
 
     def align(self, values: Any, source: Any, position: int, name: str) -> Any:

@@ -171,7 +171,7 @@ def _independent(signal: AffineMap, variances: Array, readings: Array) -> Likeli
 def _correlated(signal: AffineMap, noise: Covariance | Precision, readings: Array) -> Likelihood:
     """Whiten the readings, in one block for each pattern of missing values."""
     weights, size = signal.matrix.toarray(), signal.matrix.shape[1]
-    patterns, which = ~np.isnan(readings), np.zeros(1)
+    patterns, which = ~np.isnan(readings), np.zeros(1, int)
     if len(readings) > 1:
         patterns, which = np.unique(patterns, axis=0, return_inverse=True)
     blocks, constant = [], 0.0

@@ -1,6 +1,7 @@
 import mpmath
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
@@ -29,6 +30,7 @@ KERNELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero encountered in log")
 @pytest.mark.parametrize("name", KERNELS)
 def test_matches_scikit_learn(name):
     width, ours, theirs = KERNELS[name]
@@ -87,6 +89,19 @@ def test_without_data_the_posterior_is_the_prior():
     assert_matches(gp.posterior([np.nan] * 2), prior)
     assert_matches(empty.predict([], [0, 1]), prior)
     assert gp.log_evidence([np.nan] * 2) == 0
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, pt.as_tensor])
+def test_a_stored_kernel_matrix_is_not_overwritten(wrap):
+    stored = wrap(np.eye(3) + 1)
+
+    class Stored(cov.Covariance):
+        def full(self, X, Xs=None):
+            return stored
+
+    gp = lgs.GaussianProcessRegression(np.arange(3), Stored(1), noise_sd=1)
+    assert_close(gp.posterior(np.ones(3)).cov, np.eye(3) - np.linalg.inv(2 * np.eye(3) + 1))
+    assert_close(np.asarray(stored.data), np.eye(3) + 1)
 
 
 def test_bad_arguments_are_named():

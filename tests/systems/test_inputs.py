@@ -179,3 +179,11 @@ def test_systems_and_results_pickle(build):
     assert_same(solved(system_copy, Y), result)
     assert_same(result_copy, result)
     assert_close(result_copy[0].sample(3, 0), result[0].sample(3, 0))
+
+
+def test_dimensions_without_labels_are_matched_by_name():
+    readings = np.arange(25.0).reshape(5, 5) ** 2
+    build, expected = BUILDERS["system"], solved(BUILDERS["system"](X), readings)
+    named = build(xr.DataArray(X, dims=("site", "axis")))
+    assert_same(solved(named, xr.DataArray(readings.T, dims=("site", "day"))), expected)
+    assert_same(solved(build(xr.DataArray(pd.DataFrame(X))), xr.DataArray(readings)), expected)

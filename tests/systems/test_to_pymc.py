@@ -190,6 +190,12 @@ def test_a_local_level(data):
     assert_same(model, "x", path, path.log_likelihood)
 
 
+def test_an_index_may_be_named_like_a_variable():
+    series = pd.Series(y, pd.date_range("2020", periods=4, name="x"))
+    system = lgs.StateSpaceSystem(transition_cov=1, observation_cov=1)
+    assert_same(system.to_pymc(series), "x", system.smooth(series))
+
+
 def unknown_trend():
     system = lgs.StateSpaceSystem(
         transition=[[1, 1], [0, 0.9]], transition_cov=1, observation=[1, 0], observation_cov=0.5

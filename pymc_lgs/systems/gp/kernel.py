@@ -53,12 +53,20 @@ def is_random(variable: Any) -> bool:
 
 def evaluate(result: Any, name: str, shape: tuple[int, ...]) -> Array:
     """Return what the function `name` gave, as a new finite array of `shape`."""
+    inputs = [result]
     if is_symbolic(result):
         if is_random(result):
             raise ValueError(
                 f"`{name}` depends on a PyMC variable. Give numbers here, and it to `to_pymc`."
             )
+        inputs = [value_of(source) for source in ancestors([result]) if source.owner is None]
+        # Until it has freed one large block, glibc returns each row block's temporaries to the
+        # system, and faulting them in again takes seven times as long as the arithmetic.
+        np.empty(2**21)
         result = value_of(result)
     if np.shape(result) != shape:
         raise ValueError(f"`{name}` gave the shape {np.shape(result)}, not {shape}.")
+    # The caller overwrites the result, which must not be a matrix that the user supplied.
+    if any(isinstance(i, np.ndarray) and np.may_share_memory(i, result) for i in inputs):
+        result = np.array(result)
     return require_finite(np.require(result, float, ["C", "W"]), name)

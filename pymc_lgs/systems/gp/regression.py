@@ -58,12 +58,13 @@ class GaussianProcessRegression:
         seen, residuals, factor = self._fit(y)
         coefficients = factor.solve(residuals)
         prior_cov = partial(self._kernel, self._inputs)
-        mean, variances = self._prior_mean.copy(), np.empty(len(seen))
-        mean[seen] += residuals - factor.noise * coefficients
-        variances[seen] = factor.prior_variances
-        if not seen.all():
-            mean[~seen] += self._kernel(self._inputs[~seen], self._inputs[seen]) @ coefficients
-            variances[~seen] = self._variances(self._inputs[~seen])
+        if seen.all() and (factor.noise < 1e4 * factor.prior_variances).all():
+            # This needs no kernel matrix, but would cancel where the noise dwarfs the function.
+            shift, variances = residuals - factor.noise * coefficients, factor.prior_variances
+        else:
+            kernel = prior_cov()
+            shift, variances = kernel[:, seen] @ coefficients, kernel.diagonal().copy()
+        mean = self._prior_mean + shift
         cross_cov, layout = partial(self._kernel_columns, seen), layout_of(self._rows)
         return FunctionValues(
             mean, layout, factor, variances, prior_cov, cross_cov, np.flatnonzero(seen)
