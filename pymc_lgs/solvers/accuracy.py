@@ -4,6 +4,7 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.factor import CANCELLATION, Factor
 from pymc_lgs.solvers.problem import Problem
 from pymc_lgs.solvers.products import Rounding
@@ -36,13 +37,14 @@ def is_accurate(problem: Problem, factor: Factor, rounding: Rounding) -> bool:
     """Say whether a float64 factor of the multiplied-out precision has eight digits."""
     inflations = inflation(factor, rounding.magnitude)
     # Adding up n equal terms can lose about n / 10 units in the last place.
-    bound = EPSILON * (inflations @ np.maximum(rounding.terms, 10)) / 10
+    bound = EPSILON * (inflations * np.maximum(rounding.terms, 10)).sum() / 10
     if bound < TOLERANCE and is_sum_of_squares(problem):
         return True
     # The bound grows with the number of latents, even where their errors do not add up.
     if not inflations.max(initial=0) < CANCELLATION / 4:
         return False
-    return _measured_error(problem, factor) < TOLERANCE / 2
+    with blas.single_threaded():
+        return _measured_error(problem, factor) < TOLERANCE / 2
 
 
 def _measured_error(problem: Problem, factor: Factor) -> float:

@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.dense import DenseFactor
 from pymc_lgs.solvers.factor import BreakdownError, Factor, row_products, scale_rows
@@ -20,18 +21,18 @@ _WIDEST_SPARSE_BORDER = 32
 
 
 def banded_factor(matrix: SparseMatrix, widest: int) -> Factor | None:
-    """Factorise a matrix if some order makes it a band up to `widest`, apart from a dense border."""
-    diagonal, (row, column, value) = matrix
+    """Factorise a matrix if some order makes it a band up to `widest` and a dense border."""
+    diagonal, (row, column, value), strips = matrix
     size = len(diagonal)
-    if (width := _bandwidth(row, column)) <= 2:
+    if not strips and (width := _bandwidth(row, column)) <= 2:
         return BandedFactor(matrix, _Band(width, None))
-    degree = np.bincount(row, minlength=size) + np.bincount(column, minlength=size)
-    in_border = degree > 128 + 2 * np.median(degree)
+    in_border = _crowded(matrix)
     border, inner = np.flatnonzero(in_border), np.flatnonzero(~in_border)
     if not len(border):
         band = _narrow_band(matrix, widest)
         return None if band is None else BandedFactor(matrix, band)
-    if len(border) > _WIDEST_SPARSE_BORDER and len(border) * size > 4 * len(row):
+    entries = len(row) + sum(strip.values.size for strip in strips)
+    if (len(border) > _WIDEST_SPARSE_BORDER and len(border) * size > 4 * entries) or not len(inner):
         return None
     rank = _inverse_order(np.concatenate([inner, border]))
     row, column = rank[row], rank[column]
@@ -40,10 +41,30 @@ def banded_factor(matrix: SparseMatrix, widest: int) -> Factor | None:
     core = SparseMatrix(diagonal[inner], Pairs(low[inside], high[inside], value[inside]))
     if (band := _narrow_band(core, widest)) is None:
         return None
-    places = ((high - len(inner)) * size + low)[~inside]
-    edge = np.bincount(places, value[~inside], len(border) * size).reshape(-1, size)
-    corner = edge[:, len(inner) :] + np.diag(diagonal[border])
+    require_memory(
+        5 * len(border) * size,
+        f"The coupling of {len(border):,} latents to {len(inner):,} others",
+        "Use fewer dense columns.",
+    )
+    edge = np.zeros((len(border), size))
+    np.add.at(edge, (high[~inside] - len(inner), low[~inside]), value[~inside])
+    for strip in strips:
+        positions = rank[strip.rows]
+        for position, values in zip(rank[strip.columns], strip.values.T):
+            np.add.at(edge[position - len(inner)], positions, values)
+    half = edge[:, len(inner) :]
+    corner = half + half.T + np.diag(diagonal[border])
     return BorderedFactor(BandedFactor(core, band), rank, edge[:, : len(inner)].T, corner)
+
+
+def _crowded(matrix: SparseMatrix) -> Array:
+    """Say which latents have far more neighbours than the rest."""
+    size, (row, column, _) = len(matrix.diagonal), matrix.pairs
+    degree = np.bincount(row, minlength=size) + np.bincount(column, minlength=size)
+    crowded = degree > 128 + 2 * degree.mean()
+    for strip in matrix.strips:
+        crowded[strip.columns] = True
+    return crowded
 
 
 class _Band(NamedTuple):
@@ -89,7 +110,7 @@ class BandedFactor(Factor):
     """``L @ diag(pivots) @ L.T`` for a unit triangle ``L`` in LAPACK's band storage."""
 
     def __init__(self, matrix: SparseMatrix, band: _Band) -> None:
-        diagonal, (row, column, value) = matrix
+        diagonal, (row, column, value), _ = matrix
         self.size, (self._width, self._rank) = len(diagonal), band
         self.method = "banded Cholesky" if self._width else "diagonal"
         if self._rank is not None:
@@ -243,4 +264,5 @@ class BorderedFactor(Factor):
     def _border_root(self) -> Array:
         """The root of the covariance that the border's uncertainty adds to the core's."""
         border = self._corner.colour(np.eye(self._corner.size))
-        return np.concatenate([self._core.colour((-border.T @ self._edge.T).T), border])
+        with blas.threads_for(self._edge.size * len(border)):
+            return np.concatenate([self._core.colour((-border.T @ self._edge.T).T), border])

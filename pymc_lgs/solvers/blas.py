@@ -15,7 +15,7 @@ from scipy.linalg import cython_blas, cython_lapack
 from pymc_lgs.arrays import Array
 
 # Below the first BLAS starts no threads. Below the second, waking them costs more than it saves.
-_THREADED_FLOPS = 1e5
+_THREADED_FLOPS = 1e3
 _WORTH_THREADS_FLOPS = 2e9
 
 
@@ -93,16 +93,19 @@ def threads_for(flops: float) -> AbstractContextManager[Any]:
     return single_threaded() if _THREADED_FLOPS < flops < _WORTH_THREADS_FLOPS else nullcontext()
 
 
-def in_parallel[T, R](work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
-    """Give each thread that BLAS would use one run of `items`, and return the results in order."""
+def in_parallel[T, R](
+    work: Callable[[Sequence[T]], R], items: Sequence[T], least: int = 16
+) -> list[R]:
+    """Share `items` among the threads that BLAS would use, at `least` that many to each.
+
+    `work` takes one thread's share. Items are dealt in turn, which balances a growing cost.
+    """
     with single_threaded() as threads:
-        count = min(threads, len(items) // 4)
+        count = min(threads, len(items) // least)
         if count <= 1:
             return [work(items)]
-        runs = [
-            items[len(items) * k // count : len(items) * (k + 1) // count] for k in range(count)
-        ]
+        shares = [items[k::count] for k in range(count)]
         with ThreadPoolExecutor(count) as pool:
             # The context carries NumPy's error state.
-            futures = [pool.submit(copy_context().run, work, run) for run in runs]
+            futures = [pool.submit(copy_context().run, work, share) for share in shares]
             return [future.result() for future in futures]

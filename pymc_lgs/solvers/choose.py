@@ -4,7 +4,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from pymc_lgs.solvers import blas, mode
+from pymc_lgs.errors import TooLargeError, UnidentifiedError, quoted
+from pymc_lgs.solvers import mode
 from pymc_lgs.solvers.accuracy import (
     EPSILON,
     TOLERANCE,
@@ -38,6 +39,8 @@ _NEVER_COMPILED = 2000
 _NARROW_BAND = 6
 _WIDEST_BAND = 32
 
+# Up to these, a problem that its own factorisation cannot resolve is tried as a dense one.
+_DENSE_FALLBACK = 10_000
 _CHEAP_QR_FLOPS = 1e10
 
 
@@ -60,7 +63,8 @@ def solve(problem: Problem) -> Solution:
             precision = sparse_precision(problem)
             with suppress(BreakdownError):
                 return by_sparse_cholesky(problem, precision)
-            dense = precision.update is not None
+            rank = 0 if precision.update is None else len(precision.update.rows)
+            dense = rank > 0 and (problem.size <= _DENSE_FALLBACK or 2 * rank > problem.size)
         if dense:
             with suppress(BreakdownError):
                 return by_dense_cholesky(problem)
@@ -92,11 +96,9 @@ def by_sparse_cholesky(problem: Problem, precision: SparsePrecision) -> Solution
         factor, pins = updated_factor(matrix, update, _sparse_factor)
         rounding = rounding._replace(magnitude=magnitude + pins)
         magnitude = magnitude + update.magnitude
-    # What remains streams through memory, and threads would only wait for each other.
-    with blas.single_threaded():
-        if not is_accurate(problem, factor, rounding):
-            raise BreakdownError
-        return mode.refined(problem, factor, magnitude)
+    if not is_accurate(problem, factor, rounding):
+        raise BreakdownError
+    return mode.refined(problem, factor, magnitude)
 
 
 def by_qr(problem: Problem) -> Solution:
@@ -111,9 +113,15 @@ def by_qr(problem: Problem) -> Solution:
 
 def by_extended_cholesky(problem: Problem) -> Solution:
     """Solve in double-double arithmetic."""
-    factor = ExtendedFactor(problem)
+    try:
+        factor = ExtendedFactor(problem)
+    except TooLargeError as error:
+        names = quoted(problem.name_columns(np.arange(problem.size)))
+        raise UnidentifiedError(
+            f"The posterior of {names} is improper, or too close to improper for float64. {error}"
+        ) from None
     require_identified(problem, inflation(factor, factor.magnitude), UNRESOLVED)
-    return mode.precisely_refined(problem, factor, np.zeros(problem.size))
+    return mode.precisely_refined(problem, factor)
 
 
 def _sparse_factor(matrix: SparseMatrix) -> Factor:
@@ -121,6 +129,7 @@ def _sparse_factor(matrix: SparseMatrix) -> Factor:
     compiled = size > _NEVER_COMPILED
     if (factor := banded_factor(matrix, _WIDEST_BAND if compiled else _NARROW_BAND)) is not None:
         return factor
+    matrix = SparseMatrix(matrix.diagonal, matrix.all_pairs())
     if compiled and 10 * len(matrix.pairs.row) < size**2:
         from pymc_lgs.solvers.supernodal import SupernodalFactor
 

@@ -1,18 +1,19 @@
 """Dense factorisations: Cholesky of the precision, and QR of the rows themselves."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 from scipy.linalg import lapack
-from scipy.linalg.blas import dtrmm, dtrmv
+from scipy.linalg.blas import dtrmm
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.factor import BreakdownError, Factor, is_selection
 from pymc_lgs.solvers.linear_map import LinearMap, row_slices
-from pymc_lgs.solvers.panels import CACHED_FLOATS, row_chunks, used_columns
+from pymc_lgs.solvers.panels import CACHED_FLOATS, WIDE, row_chunks, used_columns
 from pymc_lgs.solvers.problem import Problem
 from pymc_lgs.solvers.products import symmetric
 
@@ -91,11 +92,10 @@ class DenseFactor(Factor):
             return symmetric(lapack.dlauum(self._inverse_root, lower=1)[0])[::-1, ::-1]
 
     def _times(self, columns: Array, transpose: bool) -> Array:
-        if not columns.size:
-            return np.zeros(columns.shape)
         with blas.threads_for(self.size * columns.size):
             if columns.ndim == 1:
-                return dtrmv(self._inverse_root, columns, lower=1, trans=transpose)
+                # BLAS's triangular product with a vector starts threads at any size.
+                return (self._inverse_root.T if transpose else self._inverse_root) @ columns
             return dtrmm(1.0, self._inverse_root, columns, lower=1, trans_a=transpose)
 
     def _prefers_roots(self, rows: int, dense_columns: int) -> bool:
@@ -110,8 +110,9 @@ class DenseFactor(Factor):
         if which is not None or count * size <= CACHED_FLOATS:
             return super()._variances_from_roots(rows, which)
         variances = np.empty(count)
-        with blas.threads_for(1000 * size**2):
-            for chunk in row_chunks([values for values, _ in rows.split()[0]], count, size):
+
+        def fill(chunks: Sequence[slice | Array]) -> None:
+            for chunk in chunks:
                 dense = rows.rows(chunk).toarray()
                 used = used_columns(dense)
                 roots = dense[:, used - 1 :: -1].copy()
@@ -119,6 +120,9 @@ class DenseFactor(Factor):
                 flags = b"L", b"L", b"N", b"N"
                 blas.call("dtrmm", *flags, used, len(roots), 1.0, corner, size, roots, used)
                 variances[chunk] = np.einsum("ij,ij->i", roots, roots)
+
+        panels = [values for values, _ in rows.split()[0]]
+        blas.in_parallel(fill, row_chunks(panels, count, size), 1 if size >= WIDE else 16)
         return variances
 
 

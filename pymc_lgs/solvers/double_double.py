@@ -111,7 +111,10 @@ def _dense_times(matrix: Array, vector: Pair) -> Pair:
 def _sparse_times(matrix: Any, vector: Pair) -> Pair:
     entries, count = matrix.tocoo(), matrix.shape[0]
     row, column = entries.row.astype(np.intp), entries.col
-    high, low = multiply((entries.data.astype(float), 0.0), (vector[0][column], vector[1][column]))
+    high, low = np.empty(len(row)), np.empty(len(row))
+    for tile in row_slices(len(row), _TILE_FLOATS):
+        gathered = vector[0][column[tile]], vector[1][column[tile]]
+        high[tile], low[tile] = multiply((entries.data[tile].astype(float), 0.0), gathered)
     leading = _leading(high, np.bincount(row, np.abs(high), count)[row])
     rest = (high - leading) + low
     return exact_sum(np.bincount(row, leading, count), np.bincount(row, rest, count))

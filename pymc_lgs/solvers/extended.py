@@ -6,14 +6,18 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.errors import TooLargeError
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers import extended_kernels as kernels
 from pymc_lgs.solvers.factor import LONGEST_ROW, Factor
 from pymc_lgs.solvers.linear_map import LinearMap, row_slices
 from pymc_lgs.solvers.problem import Problem
+from pymc_lgs.solvers.products import product_count
 from pymc_lgs.solvers.structure import Structure
 
 _STEPS = 20  # in one product and sum of pairs
+_MOST_FLOPS = 1e11  # several minutes
+_INSTEAD = "Centre the covariates, use more informative priors, or remove a redundant term."
 
 
 class ExtendedFactor(Factor):
@@ -37,6 +41,7 @@ class ExtendedFactor(Factor):
             for residual, weights, partner in problem.blocks
         ]
         self._structure = structure = Structure.of(self.size, *_pattern(blocks, self.size))
+        _require_time(structure.flops, self.size)
         _require_memory(7 * structure.entries, self.size)
         sums, magnitude = np.zeros((structure.entries, 3)), np.zeros(self.size)
         for left, weights, right in blocks:
@@ -49,7 +54,7 @@ class ExtendedFactor(Factor):
                 np.array(np.broadcast_to(weights, left.shape[:1]), float),
                 self._positioned(other),
                 right is None,
-                steps=_STEPS * _products(left, other),
+                steps=_STEPS * product_count(left, other),
             )
         magnitude[magnitude == 0] = 1
         self.magnitude = magnitude[structure.rank]
@@ -90,7 +95,7 @@ class ExtendedFactor(Factor):
                 self._inverse,
                 self._positioned(matrix),
                 max(LONGEST_ROW, int(self._structure.entries**0.5)),
-                steps=_STEPS * _products(matrix, matrix),
+                steps=_STEPS * product_count(matrix, matrix),
             )
         if len(unknown := np.flatnonzero(np.isnan(variances))):
             variances[unknown] = self._variances_from_roots(rows, unknown)
@@ -112,21 +117,18 @@ class ExtendedFactor(Factor):
 
 
 def _require_memory(floats: float, size: int) -> None:
-    require_memory(
-        floats,
-        f"Solving for {size:,} nearly collinear latents in extended precision",
-        "Centre the covariates, or give the latents more informative priors.",
-    )
+    require_memory(floats, f"Extended precision for {size:,} latents", _INSTEAD)
+
+
+def _require_time(flops: float, size: int) -> None:
+    if flops > _MOST_FLOPS:
+        raise TooLargeError(f"Extended precision for {size:,} latents takes too long. {_INSTEAD}")
 
 
 def _csr(matrix: LinearMap) -> sparse.csr_array:
     dense = sum(values.size for values, _ in matrix.split()[0])
     _require_memory(6 * dense, matrix.shape[1])
     return matrix.tocsr()
-
-
-def _products(left: sparse.csr_array, right: sparse.csr_array) -> float:
-    return float(np.diff(left.indptr).astype(float) @ np.diff(right.indptr))
 
 
 def _pattern(
@@ -136,7 +138,9 @@ def _pattern(
     pattern = sparse.csr_array((size, size), dtype=bool)
     for left, _, right in blocks:
         other = left if right is None else right
-        products = _products(left, other)
+        products = product_count(left, other)
+        longest = np.minimum(np.diff(left.indptr), np.diff(other.indptr)).max(initial=0)
+        _require_time(float(longest) ** 3 / 3, size)
         _require_memory(4 * min(products, size**2), size)
         if size**2 <= min(products, 2**16):
             return np.tril_indices(size)

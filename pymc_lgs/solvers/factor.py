@@ -8,6 +8,7 @@ from scipy import sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import LinearMap, Part, row_slices, stacked_mixing
 from pymc_lgs.solvers.panels import CACHED_FLOATS
 from pymc_lgs.solvers.solution import Solution
@@ -92,7 +93,8 @@ class Factor(ABC):
             return scattered.data**2 * self.inverse_diagonal[scattered.indices]
         if self._prefers_roots(count, sum(values.shape[1] for values, _ in panels)):
             return self._variances_from_roots(rows)
-        variances, bound = self._variances_from_entries(count, panels, scattered)
+        with blas.single_threaded():
+            variances, bound = self._variances_from_entries(count, panels, scattered)
         doubtful = np.flatnonzero(~(bound**2 <= CANCELLATION * variances))
         if len(doubtful):
             variances[doubtful] = self._variances_from_roots(rows, doubtful)

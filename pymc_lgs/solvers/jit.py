@@ -10,12 +10,18 @@ _INTERPRETED_STEPS = 1_000_000
 _INTERPRETED_TOTAL = 30_000_000
 
 _lock = threading.Lock()
-_unregistered: list[Callable[..., Any]] = []
+_unregistered: list[tuple[Callable[..., Any], bool]] = []
 
 
 def helper[F: Callable[..., Any]](function: F) -> F:
-    """Mark a plain function as one that kernels may call."""
-    _unregistered.append(function)
+    """Let kernels call a plain function that makes no arrays, and so counts no references."""
+    _unregistered.append((function, False))
+    return function
+
+
+def allocating_helper[F: Callable[..., Any]](function: F) -> F:
+    """Let kernels call a plain function that makes arrays."""
+    _unregistered.append((function, True))
     return function
 
 
@@ -44,7 +50,8 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
     with _lock:
         while _unregistered:
-            register_jitable(error_model="numpy")(_unregistered.pop())
+            callee, allocates = _unregistered.pop()
+            register_jitable(error_model="numpy", _nrt=allocates)(callee)
     try:
         return numba.njit(function, cache=True, nogil=True, error_model="numpy")
     except RuntimeError:

@@ -87,7 +87,8 @@ class LinearMap:
         for part in self.parts:
             values, mixing = part
             if not isinstance(values, np.ndarray):
-                product = (values if mixing is None else values @ mixing).astype(float, copy=False)
+                product = values if mixing is None else values @ mixing
+                product = product.tocsr().astype(float, copy=False)
                 scattered = product if scattered is None else scattered + product
             elif values.shape[1]:
                 panels.append(part)

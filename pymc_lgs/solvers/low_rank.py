@@ -46,7 +46,7 @@ def updated_factor(
 def _pins(matrix: SparseMatrix, update: LowRank) -> Array:
     diagonal, rows, added = matrix.diagonal, update.rows, update.magnitude
     pins = np.zeros(len(diagonal))
-    if len(matrix.pairs.row):
+    if len(matrix.pairs.row) or matrix.strips:
         heaviest = np.abs(rows).argmax(axis=1)
         pins[heaviest] = np.abs(diagonal[heaviest])
     # Each latent competes with the others for what the rows say, so it gets only a share.
@@ -136,7 +136,8 @@ class UpdatedFactor(Factor):
     def _correction(self) -> tuple[Array, Array]:
         """Two thin matrices whose product the update adds to the covariance."""
         spread, identity = self._base.colour(self._basis), np.eye(self._small.size)
-        return spread @ (self._small.solve(identity) - identity), spread
+        with blas.threads_for(spread.size * len(identity)):
+            return spread @ (self._small.solve(identity) - identity), spread
 
     def _project(self, columns: Array) -> tuple[Array, Array]:
         inside = self._basis.T @ columns

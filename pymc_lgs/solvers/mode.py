@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers import double_double as dd
 from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE, inflation, is_sum_of_squares
 from pymc_lgs.solvers.factor import Factor, FactoredSolution
@@ -47,13 +48,13 @@ def refined(
     problem: Problem, factor: Factor, magnitude: Array, start: Array | None = None
 ) -> FactoredSolution:
     """Return the solution by Newton steps on the residuals, in pairs of floats if need be."""
-    if start is None:
-        start = factor.solve(_gradient_at_zero(problem))
-    solution, slope = _climb(problem, factor, start, _slope)
+    # These passes stream through memory, so threads would only wait for each other.
+    with blas.single_threaded():
+        solution, slope = _climb(problem, factor, start, _slope)
     if not problem.size:
         return solution
     # A residual is rounded at the size of its terms, and a gradient at the size of the residuals.
-    scale, misfit = math.sqrt(magnitude @ solution.mean**2), math.sqrt(slope.mean_square)
+    scale, misfit = math.sqrt((magnitude * solution.mean**2).sum()), math.sqrt(slope.mean_square)
     spread = math.sqrt(inflation(factor, magnitude).max())
     if is_sum_of_squares(problem):
         errors = scale + 10 * misfit * spread, 10 * scale * misfit
@@ -64,7 +65,9 @@ def refined(
     return precisely_refined(problem, factor, solution.mean)
 
 
-def precisely_refined(problem: Problem, factor: Factor, start: Array) -> FactoredSolution:
+def precisely_refined(
+    problem: Problem, factor: Factor, start: Array | None = None
+) -> FactoredSolution:
     """Return the solution by Newton steps whose residuals and gradients are pairs of floats."""
     return _climb(problem, factor, start, _precise_slope)[0]
 
@@ -88,8 +91,12 @@ def _is_negligible(
 
 
 def _climb(
-    problem: Problem, factor: Factor, point: Array, slope_at: Callable[[Problem, Array], _Slope]
+    problem: Problem,
+    factor: Factor,
+    start: Array | None,
+    slope_at: Callable[[Problem, Array], _Slope],
 ) -> tuple[FactoredSolution, _Slope]:
+    point = factor.solve(_gradient_at_zero(problem)) if start is None else start
     previous = math.inf
     for _ in range(_MOST_STEPS):
         slope = slope_at(problem, point)

@@ -21,7 +21,7 @@ from pymc_lgs.solvers.products import (
 )
 
 # A block whose plain product takes fewer flops is not worth taking apart.
-_SMALL_FLOPS = 2**19
+_SMALL_FLOPS = 2**18
 
 
 class NormalEquations(NamedTuple):

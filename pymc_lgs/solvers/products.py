@@ -31,6 +31,19 @@ class Pairs(NamedTuple):
         return cls(*(np.concatenate(arrays) for arrays in zip(*pieces)))
 
 
+class Strip(NamedTuple):
+    """A dense submatrix of a symmetric matrix, whose rows and columns share no latent."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+    def pairs(self) -> Pairs:
+        """Return the entries that are not zero."""
+        row, column = np.nonzero(self.values)
+        return Pairs(self.rows[row], self.columns[column], self.values[row, column])
+
+
 class Rounding(NamedTuple):
     """What decides the rounding error in each row of a precision matrix.
 
@@ -153,18 +166,30 @@ def _weigh_rows(matrix: sparse.csr_array, weights: float | Array) -> tuple[spars
     return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape), 1.0
 
 
+def product_count(left: sparse.csr_array, right: sparse.csr_array) -> float:
+    """Return how many products ``left.T @ right`` takes."""
+    return float(np.multiply(np.diff(left.indptr), np.diff(right.indptr), dtype=float).sum())
+
+
 class SparseSum:
     """A symmetric sparse matrix under construction."""
 
     def __init__(self, size: int) -> None:
         self.diagonal = np.zeros(size)
         self.pieces: list[Pairs] = []
+        self.strips: list[Strip] = []
         self.rounding = Rounding(np.zeros(size), np.zeros(size))
 
-    def add_dense(self, rows: Array, columns: Array, values: Array, share: float) -> None:
-        """Add `share` of a dense submatrix and of its transpose."""
-        row, column = np.nonzero(values)
-        self._add_entries(rows[row], columns[column], 2 * share * values[row, column], 0.5)
+    def add_dense(self, rows: Array, columns: Array, values: Array) -> None:
+        """Add a dense submatrix and its transpose."""
+        if 4 * np.count_nonzero(values) > len(self.diagonal) * len(columns):
+            shared = np.isin(rows, columns)
+            if 2 * shared.sum() < len(rows):
+                apart = ~shared if shared.any() else slice(None)
+                self.strips.append(Strip(rows[apart], columns, values[apart]))
+                rows, values = rows[shared], values[shared]
+        row, column, value = Strip(rows, columns, values).pairs()
+        self._add_entries(row, column, 2 * value, 0.5)
 
     def add_product(
         self, left: sparse.csr_array, weights: float | Array, right: sparse.csr_array | None = None
@@ -176,9 +201,8 @@ class SparseSum:
         if right is None and self._add_short_rows(left, weighted.data, factor):
             return
         other = left if right is None else right
-        products = np.diff(left.indptr).astype(float) @ np.diff(other.indptr)
         require_memory(
-            4 * min(products, np.count_nonzero(counts) * other.shape[1]),
+            4 * min(product_count(left, other), np.count_nonzero(counts) * other.shape[1]),
             f"The precision of {left.shape[1]:,} latents",
             "Let each observation depend on fewer of them.",
         )

@@ -9,7 +9,7 @@ from scipy import linalg, sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers.linear_map import LinearMap, Part, stacked_mixing
+from pymc_lgs.solvers.linear_map import LinearMap, Part, mixed, stacked_mixing
 from pymc_lgs.solvers.problem import Block, Problem
 from pymc_lgs.solvers.products import (
     Pairs,
@@ -17,6 +17,7 @@ from pymc_lgs.solvers.products import (
     Rounding,
     Side,
     SparseSum,
+    Strip,
     panel_products,
     require_finite,
     symmetric,
@@ -27,10 +28,15 @@ _LONG_ROW = 100
 
 
 class SparseMatrix(NamedTuple):
-    """A symmetric sparse matrix."""
+    """A symmetric sparse matrix, with its well-filled columns kept apart as `strips`."""
 
     diagonal: Array
     pairs: Pairs
+    strips: tuple[Strip, ...] = ()
+
+    def all_pairs(self) -> Pairs:
+        """Return every entry off the diagonal."""
+        return Pairs.joined([self.pairs, *(strip.pairs() for strip in self.strips)])
 
 
 @dataclass(frozen=True)
@@ -80,11 +86,12 @@ def sparse_precision(problem: Problem) -> SparsePrecision:
         if block.residual.matrix.shape[0]:
             updates += _add_block(total, block)
     pairs, update = Pairs.joined(total.pieces), None
-    require_finite(total.diagonal, pairs.value)
+    require_finite(total.diagonal, pairs.value, *(strip.values for strip in total.strips))
     if updates:
         update = LowRank.joined(updates)
         require_finite(update.rows, update.inner)
-    return SparsePrecision(SparseMatrix(total.diagonal, pairs), update, total.rounding)
+    matrix = SparseMatrix(total.diagonal, pairs, tuple(total.strips))
+    return SparsePrecision(matrix, update, total.rounding)
 
 
 def _add_block(total: SparseSum, block: Block) -> list[LowRank]:
@@ -174,8 +181,8 @@ def _add_panel_products(total: SparseSum, products: PanelProducts, size: int) ->
         f"The precision of {len(reached):,} densely coupled latents",
         "Use fewer dense columns.",
     )
-    total.add_dense(reached, reached, (inner @ compact).T @ compact, 0.5)
-    total.add_dense(touched, reached, cross @ compact, 1.0)
+    total.add_dense(reached, reached, (inner @ compact).T @ compact / 2)
+    total.add_dense(touched, reached, mixed(cross, compact)[1])
     return updates
 
 

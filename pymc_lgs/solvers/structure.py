@@ -7,7 +7,7 @@ from scipy import sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.limits import available_bytes, require_memory
-from pymc_lgs.solvers.jit import Kernel, helper
+from pymc_lgs.solvers.jit import Kernel, allocating_helper, helper
 from pymc_lgs.solvers.ordering import minimum_degree
 
 _COPIES = 2.5  # of the factor's entries: itself, its selected inverse and scratch space
@@ -70,7 +70,7 @@ class Structure(NamedTuple):
             _require_factor_memory(size, estimate, available)
         rank, supernode, first, below = _group(starts, adjacent, order, first, steps=steps)
         width = np.diff(first)
-        _require_factor_memory(size, (width + below).astype(float) @ width, available)
+        _require_factor_memory(size, ((width + below) * width).sum(), available)
         row_start, value_start = _starts(width + below), _starts((width + below) * width)
         rows = _list_rows(starts, adjacent, rank, supernode, row_start, steps=steps)
         return cls(rank, supernode, first, row_start, value_start, rows)
@@ -84,7 +84,7 @@ class Structure(NamedTuple):
     def flops(self) -> float:
         """Roughly how many operations a factorisation takes."""
         width, height = np.diff(self.first).astype(float), np.diff(self.row_start)
-        return float(width @ (height * (height - width) + width**2 / 3))
+        return float((width * (height * (height - width) + width**2 / 3)).sum())
 
     def places(self, row: Array, column: Array) -> Array:
         """Return where entries, of either triangle, lie among the values, or -1 if nowhere."""
@@ -157,7 +157,7 @@ def _places(structure: Structure, row: Array, column: Array) -> Array:
     return places
 
 
-@helper
+@allocating_helper
 def _trace_rows(
     starts: Array, adjacent: Array, order: Array, node_of: Array, cursor: Array, rows: Array
 ) -> Array:
@@ -183,7 +183,7 @@ def _trace_rows(
     return parent
 
 
-@helper
+@allocating_helper
 def _absorb_children(parent: Array, width: Array, below: Array) -> Array:
     """Widen supernodes by the children that add few zeros, and return which were absorbed."""
     absorbed, zeros = np.zeros(len(parent), np.bool_), np.zeros(len(parent))

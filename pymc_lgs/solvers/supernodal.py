@@ -1,5 +1,6 @@
 """Sparse Cholesky factorisation and selected inversion. Importing this module imports Numba."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Self
@@ -16,6 +17,9 @@ from pymc_lgs.solvers.structure import Structure
 # With fewer columns than this, plain loops beat one BLAS call for each supernode.
 _MANY_COLUMNS = 4
 _THREADED_WIDTH = 2000
+_PARALLEL_SIZE = 20_000
+# Each thread keeps a copy of the top of the tree.
+_MOST_THREADS = 4
 
 
 class SupernodalFactor(Factor):
@@ -40,15 +44,20 @@ class SupernodalFactor(Factor):
     def __init__(self, structure: Structure, values: Array) -> None:
         self.size = len(structure.rank)
         self._structure, self._lower = structure, values
+        self._subtrees, self._top = _divide(structure)
+        self.log_determinant = self._factorise_subtrees()
         with self._threads():
-            self.log_determinant = kernels.factorise(structure, values)
+            origins = structure.value_start
+            self.log_determinant += kernels.factorise(
+                structure, self._top, values, origins, np.empty(0), origins
+            )
         if not np.isfinite(self.log_determinant):
             raise BreakdownError
 
     @classmethod
     def of(cls, matrix: SparseMatrix) -> Self:
         """Order, analyse and factorise one matrix."""
-        diagonal, (row, column, value) = matrix
+        diagonal, (row, column, value) = matrix.diagonal, matrix.all_pairs()
         structure = Structure.of(len(diagonal), row, column)
         values = np.zeros(structure.entries)
         np.add.at(values, structure.places(row, column), value)
@@ -58,9 +67,15 @@ class SupernodalFactor(Factor):
     @cached_property
     def selected_inverse(self) -> Array:
         """The covariance wherever the factor has an entry, laid out like its values."""
-        inverse = self._lower.copy()
+        inverse = np.zeros(len(self._lower))
+
+        def fill(share: Sequence[Array]) -> None:
+            for nodes in share:
+                kernels.invert(self._structure, nodes, self._lower, inverse)
+
         with self._threads():
-            kernels.invert(self._structure, inverse)
+            fill([self._top])
+        blas.in_parallel(fill, self._subtrees, least=1)
         return inverse
 
     @cached_property
@@ -82,6 +97,24 @@ class SupernodalFactor(Factor):
         """Multiply by the transposed root of the covariance."""
         return self._substitute(self._structure.placed(columns), backward=False)
 
+    def _factorise_subtrees(self) -> float:
+        if not self._subtrees:
+            return 0.0
+        structure, values, top = self._structure, self._lower, self._top
+        starts, lengths = structure.value_start[top], np.diff(structure.value_start)[top]
+        origins, top_origins = structure.value_start.copy(), np.full_like(structure.value_start, -1)
+        origins[top], top_origins[top] = -1, np.cumsum(lengths) - lengths
+
+        def eliminate(share: Sequence[Array]) -> tuple[float, Array]:
+            updates = np.zeros(lengths.sum())
+            arrays = values, origins, updates, top_origins
+            return sum(kernels.factorise(structure, nodes, *arrays) for nodes in share), updates
+
+        log_determinants, updates = zip(*blas.in_parallel(eliminate, self._subtrees, least=1))
+        for own in updates:
+            kernels.add_panels(values, starts, lengths, own)
+        return sum(log_determinants)
+
     def _substitute(self, work: Array, backward: bool) -> Array:
         if work.ndim == 1:
             kernels.substitute_vector(self._structure, self._lower, work, backward)
@@ -97,3 +130,14 @@ class SupernodalFactor(Factor):
         """Let BLAS use threads only where much of the work is in a few large calls."""
         widest = np.diff(self._structure.first).max()
         return blas.single_threaded() if widest < _THREADED_WIDTH else nullcontext()
+
+
+def _divide(structure: Structure) -> tuple[list[Array], Array]:
+    """Return the supernodes of each thread's subtrees, and the ancestors that they share."""
+    with blas.single_threaded() as threads:
+        threads = min(threads, _MOST_THREADS)
+    if threads > 1 and len(structure.rank) >= _PARALLEL_SIZE:
+        owner = kernels.divide_tree(structure, threads)
+        if threads * np.diff(structure.value_start)[owner < 0].sum() < structure.entries:
+            return [np.flatnonzero(owner == k) for k in range(threads)], np.flatnonzero(owner < 0)
+    return [], np.arange(len(structure.first) - 1)

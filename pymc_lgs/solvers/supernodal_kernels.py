@@ -29,34 +29,73 @@ def _shape(structure: Structure, node: int) -> tuple[int, int, int]:
 
 
 @helper
-def _largest(structure: Structure) -> tuple[int, int]:
-    """Return the most rows, and the most values, below the diagonal block of any supernode."""
+def _largest(structure: Structure, nodes: Array) -> tuple[int, int]:
+    """Return the most rows, and the most values, below the diagonal block of these supernodes."""
     rows = values = 0
-    for node in range(len(structure.first) - 1):
+    for node in nodes:
         width, _, below = _shape(structure, node)
         rows, values = max(rows, below), max(values, below * width)
     return rows, values
 
 
+@Kernel
+def divide_tree(structure: Structure, threads: int) -> Array:
+    """Give whole subtrees to threads, and return each supernode's thread, or -1 for the top."""
+    count = len(structure.first) - 1
+    parent, cost = np.full(count, count), np.zeros(count + 1)
+    for node in range(count):
+        width, height, below = _shape(structure, node)
+        if below:
+            parent[node] = structure.supernode[structure.rows[structure.row_start[node] + width]]
+        # A call to BLAS, and moving an entry, each cost as much as many flops.
+        cost[node] += 30_000 + (width + 20.0) * height**2
+        cost[parent[node]] += cost[node]
+    owner, load, most = np.full(count, -1), np.zeros(threads), cost[count] / (2 * threads)
+    # The large subtrees go first, and the small ones even out the loads.
+    for least in (most / 2, most / 8, 0.0):
+        for node in range(count - 1, -1, -1):
+            if owner[node] >= 0 or cost[node] > most:
+                continue
+            if parent[node] < count and cost[parent[node]] <= most:
+                owner[node] = owner[parent[node]]
+            elif cost[node] >= least:
+                owner[node] = load.argmin()
+                load[owner[node]] += cost[node]
+    return owner
+
+
 @helper
 def _exchange(
-    structure: Structure, values: Array, node: int, square: Array, found: Array, gather: bool
+    structure: Structure,
+    values: Array,
+    origins: Array,
+    node: int,
+    square: Array,
+    found: Array,
+    gather: bool,
 ) -> None:
-    """Subtract `square` from the entries among a supernode's rows below, or gather them into it."""
+    """Subtract `square` from the entries among a supernode's rows below, or gather them into it.
+
+    `origins` says where in `values` each supernode's panel begins. Those at -1 are left out.
+    """
     rows, below = structure.rows, _shape(structure, node)[2]
     start = structure.row_start[node + 1] - below
     target = -1
     for a in range(below):
         column = rows[start + a]
+        if origins[structure.supernode[column]] < 0:
+            continue
         if structure.supernode[column] != target:
             target = structure.supernode[column]
             low, high = structure.row_start[target], structure.row_start[target + 1]
             index = low
             for b in range(a, below):
-                index = find_row(rows, index, high, rows[start + b])
+                if rows[index] != rows[start + b]:
+                    index = find_row(rows, index, high, rows[start + b])
                 found[b] = index - low
+                index += 1
         # Unsigned indices spare the inner loops a test for wrapping around.
-        there = np.uintp(structure.value_start[target] + (high - low) * np.intp(found[a]))
+        there = np.uintp(origins[target] + (high - low) * np.intp(found[a]))
         here = np.uintp(a * below)
         if gather:
             for b in range(np.uintp(a), np.uintp(below)):
@@ -67,12 +106,22 @@ def _exchange(
 
 
 @Kernel
-def factorise(structure: Structure, values: Array) -> float:
-    """Overwrite a matrix with its factor. Return the log determinant, or NaN on a breakdown."""
-    most = _largest(structure)[0]
+def factorise(
+    structure: Structure,
+    nodes: Array,
+    values: Array,
+    origins: Array,
+    top: Array,
+    top_origins: Array,
+) -> float:
+    """Eliminate some supernodes in place. Return their log determinant, or NaN on a breakdown.
+
+    Updates to supernodes that other threads also reach go into `top`, unless it is empty.
+    """
+    most = _largest(structure, nodes)[0]
     square, found = np.empty(most * most), np.empty(most, np.uintp)
     failed, log_determinant = np.zeros(1, np.int64), 0.0
-    for node in range(len(structure.first) - 1):
+    for node in nodes:
         width, height, below = _shape(structure, node)
         panel = values[structure.value_start[node] :]
         potrf(LOWER, width, panel, height, failed)
@@ -84,28 +133,42 @@ def factorise(structure: Structure, values: Array) -> float:
             tail = panel[width:]
             trsm(RIGHT, LOWER, TRANSPOSED, PLAIN, below, width, 1.0, panel, height, tail, height)
             syrk(LOWER, PLAIN, below, width, 1.0, tail, height, 0.0, square, below)
-            _exchange(structure, values, node, square, found, False)
+            _exchange(structure, values, origins, node, square, found, False)
+            if len(top):
+                _exchange(structure, top, top_origins, node, square, found, False)
     return log_determinant
 
 
 @Kernel
-def invert(structure: Structure, values: Array) -> None:
-    """Overwrite a factor with the matrix's inverse on the same pattern (Takahashi's recurrence)."""
-    most, most_values = _largest(structure)
+def add_panels(values: Array, starts: Array, lengths: Array, packed: Array) -> None:
+    """Add consecutive runs of `packed` to `values` at `starts`."""
+    taken = 0
+    for k in range(len(starts)):
+        for offset in range(lengths[k]):
+            values[starts[k] + offset] += packed[taken + offset]
+        taken += lengths[k]
+
+
+@Kernel
+def invert(structure: Structure, nodes: Array, lower: Array, inverse: Array) -> None:
+    """Fill in the inverse at supernodes whose ancestors are done (Takahashi's recurrence)."""
+    most, most_values = _largest(structure, nodes)
     square, found = np.empty(most * most), np.empty(most, np.uintp)
     slopes, failed = np.empty(most_values), np.zeros(1, np.int64)
-    for node in range(len(structure.first) - 2, -1, -1):
+    for node in nodes[::-1]:
         width, height, below = _shape(structure, node)
-        panel = values[structure.value_start[node] :]
+        source, panel = lower[structure.value_start[node] :], inverse[structure.value_start[node] :]
         tail = panel[width:]
+        for j in range(width):
+            for b in range(width):
+                panel[j * height + b] = source[j * height + b]
+            for b in range(below):
+                slopes[j * below + b] = source[j * height + width + b]
         if below:
-            for j in range(width):
-                for b in range(below):
-                    slopes[j * below + b] = tail[j * height + b]
             trsm(RIGHT, LOWER, PLAIN, PLAIN, below, width, -1.0, panel, height, slopes, below)
         potri(LOWER, width, panel, height, failed)
         if below:
-            _exchange(structure, values, node, square, found, True)
+            _exchange(structure, inverse, structure.value_start, node, square, found, True)
             symm(LEFT, LOWER, below, width, 1.0, square, below, slopes, below, 0.0, tail, height)
             gemm(
                 TRANSPOSED, PLAIN, width, width, below,
@@ -144,7 +207,7 @@ def substitute_vector(structure: Structure, lower: Array, work: Array, backward:
 def substitute_matrix(structure: Structure, lower: Array, work: Array, backward: bool) -> None:
     """Do as `substitute_vector` for a C-ordered matrix, which BLAS sees as its transpose."""
     count, columns = len(structure.first) - 1, work.shape[1]
-    local = np.empty((_largest(structure)[0], columns))
+    local = np.empty((_largest(structure, np.arange(count))[0], columns))
     for step in range(count):
         node = count - 1 - step if backward else step
         width, height, below = _shape(structure, node)

@@ -20,10 +20,19 @@ from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.sparse_precision import sparse_precision
 from tests.solvers import models
-from tests.solvers.oracle import Oracle, differences, normal, parts, pick, problem
+from tests.solvers.oracle import Oracle, affine, differences, normal, parts, pick, problem
 
 DENSE, BAND, SPARSE = "dense Cholesky", "banded Cholesky", "supernodal Cholesky"
 BORDER, UPDATE = " with a dense border", " with a low-rank update"
+
+
+def flattened(stated):
+    blocks = [
+        block._replace(residual=affine(block.residual.matrix.tocsr(), block.residual.offset))
+        for block in stated.blocks
+    ]
+    return problem(*blocks)
+
 
 CASES = {
     "tiny": (lambda: models.regression(10, 4), DENSE),
@@ -38,6 +47,7 @@ CASES = {
     "walk": (lambda: models.walk(400), BAND),
     "second-order walk": (lambda: models.walk(400, order=2), BAND),
     "walk with covariates": (lambda: models.walk(400, covariates=3), BAND + BORDER),
+    "walk with sparse covariates": (lambda: flattened(models.walk(400, 1, 0.1, 2)), BAND + BORDER),
     "trend": (lambda: models.trend(200), BAND),
     "small crossed": (lambda: models.crossed(2000, 250, 100), DENSE),
     "crossed": (lambda: models.crossed(3000, 1700, 300, 50), SPARSE),

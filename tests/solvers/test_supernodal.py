@@ -8,6 +8,7 @@ from scipy import sparse
 
 from pymc_lgs.errors import TooLargeError
 from pymc_lgs.solvers import structure as structure_module
+from pymc_lgs.solvers import supernodal
 from pymc_lgs.solvers.factor import BreakdownError
 from pymc_lgs.solvers.jit import Kernel
 from pymc_lgs.solvers.structure import Structure
@@ -16,7 +17,9 @@ from tests.solvers import models
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_one_structure_serves_many_values(seed):
+def test_one_structure_serves_many_values(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(supernodal, "_PARALLEL_SIZE", 0)
     rng = np.random.default_rng(seed)
     size = int(rng.integers(1, 300))
     mask = rng.random((size, size)) < rng.choice([0, 0.5, 2, 5, 40]) / size
