@@ -65,6 +65,11 @@ def reading(name: str) -> Iterator[None]:
 def root_model(model: Any) -> Any:
     """Return the whole model that `model`, or the enclosing one, belongs to."""
     model = pm.modelcontext(model)
+    if any(kind.__module__.startswith("bambi.") for kind in type(model).__mro__):
+        raise TypeError(
+            "This call does not take a Bambi model, because the intercept in its graph is not the "
+            "one that Bambi reports. Use `lgs.sample(model=model)`, then the model's own methods."
+        )
     if not hasattr(model, "free_RVs"):
         raise TypeError(f"`model` must be a PyMC model, not {type(model).__name__}.")
     return model.root

@@ -9,6 +9,7 @@ from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import root_model
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError
+from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.prior_mass import log_prior_mass
@@ -30,7 +31,7 @@ def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         Defaults to the enclosing ``with pm.Model()``.
     random_seed : int or numpy.random.Generator, optional
         For the importance sampling of the remaining variables.
@@ -46,7 +47,7 @@ def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
     NotConjugateError
         If the remaining variables cannot be integrated with an error that can be trusted.
     """
-    analysis, traced = examine(root_model(model))
+    analysis, traced = examine(root_model(pymc_model(model)))
     if traced is None:
         raise analysis.refusal("The evidence of this model cannot be computed.")
     conditional = Conditional(traced, analysis.gaussian)

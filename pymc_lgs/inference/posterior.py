@@ -22,6 +22,7 @@ from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.draws import Recorder, chunks, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported
@@ -36,7 +37,7 @@ def analyze(model: Any = None) -> Analysis:
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         Defaults to the enclosing ``with pm.Model()``. It is not altered.
 
     Returns
@@ -44,7 +45,7 @@ def analyze(model: Any = None) -> Analysis:
     Analysis
         The Gaussian variables, the remaining ones, and the reason for each of those.
     """
-    return examine(root_model(model))[0]
+    return examine(root_model(pymc_model(model)))[0]
 
 
 def posterior(model: Any = None) -> "Posterior":

@@ -16,6 +16,7 @@ from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import root_model
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import TooLargeError, quoted
+from pymc_lgs.inference import bambi
 from pymc_lgs.inference.draws import Recorder, require_counts
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginalize import marginal_model, recovered
@@ -66,8 +67,11 @@ def sample(
     Returns
     -------
     xarray.DataTree
-        With the groups, dims and coords that `pm.sample` gives.
+        With the groups, dims and coords that `pm.sample` gives, or a Bambi model's `fit`.
     """
+    if bambi.is_bambi(model):
+        kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
+        return bambi.fit(sample, model, var_names, draws=draws, **kwargs)
     model, chains = root_model(model), 4 if chains is None else chains
     require_counts(draws=draws, chains=chains)
     if unknown := kwargs.keys() - inspect.signature(pm.sample).parameters.keys() - _STEP_OPTIONS:

@@ -1,0 +1,84 @@
+"""Bambi models. Every private name of Bambi's that the library relies on is in this module.
+
+Bambi centres the predictors, so the intercept in its PyMC model is not the one that it reports.
+Draws therefore pass through Bambi's own conversions on the way out and on the way in.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import xarray as xr
+
+from pymc_lgs.errors import quoted
+from pymc_lgs.inference.results import reported
+
+
+def is_bambi(model: Any) -> bool:
+    """Say whether this is a `bambi.Model`, without importing Bambi."""
+    return isinstance(model, getattr(sys.modules.get("bambi"), "Model", ()))
+
+
+def pymc_model(model: Any) -> Any:
+    """Return the PyMC model of a Bambi model, built if need be, and anything else as it is."""
+    if not is_bambi(model):
+        return model
+    if not model.built:
+        model.build()
+    return model.backend.model
+
+
+def fit(
+    sampler: Callable[..., xr.DataTree],
+    model: Any,
+    var_names: Sequence[str] | None = None,
+    omit_offsets: bool = True,
+    include_response_params: bool = False,
+    **settings: Any,
+) -> xr.DataTree:
+    """Return what ``model.fit()`` would if it called `sampler` in place of `pm.sample`."""
+    if not settings.get("return_inferencedata", True):
+        raise TypeError("The draws of a Bambi model come only as a DataTree.")
+    inner = pymc_model(model)
+    per_row = {d.name for d in inner.deterministics} & set(model.family.likelihood.params)
+    names = reported(inner, var_names)
+    if var_names is not None:
+        omit_offsets = False
+        include_response_params |= not per_row.isdisjoint(names)
+    # The reported intercept needs the slopes, whether or not they are wanted.
+    stored = [name for name in reported(inner, None) if name not in per_row]
+    idata = sampler(model=inner, var_names=stored, **settings)
+    idata = model.backend._clean_results(idata, omit_offsets, include_response_params)
+    model.backend.fit = True
+    if var_names is not None:
+        idata["posterior"] = idata["posterior"].to_dataset()[names]
+    return idata
+
+
+def as_reported(model: Any, idata: Any) -> xr.DataTree | None:
+    """Return draws as Bambi reports them, given those or draws of its PyMC model."""
+    if idata is None or _is_reported(idata):
+        return idata
+    pymc_model(model)
+    return model.backend._clean_results(idata.copy(), True, False)
+
+
+def as_sampled(model: Any, idata: xr.DataTree) -> xr.DataTree:
+    """Return draws of the variables of `pymc_model(model)`, undoing what Bambi did to them."""
+    if not is_bambi(model) or not _is_reported(idata):
+        return idata
+    pymc_model(model)
+    try:
+        return model._re_center_intercept(idata)
+    except KeyError:
+        names = quoted(idata["posterior"].data_vars)
+        raise ValueError(f"`idata` must hold every term of the model, not only {names}.") from None
+
+
+def _is_reported(idata: Any) -> bool:
+    if not isinstance(idata, xr.DataTree):
+        raise TypeError(
+            "A Bambi model goes with a DataTree from its `fit` or from `lgs.sample`, "
+            f"not with a {type(idata).__name__}."
+        )
+    return idata["posterior"].attrs.get("modeling_interface") == "bambi"
