@@ -71,6 +71,6 @@ def plot_band(
         ax.plot(positions, readings, ".", color=DATA_COLOUR, markersize=size, label="observed")
     ax.plot(positions, np.ravel(mean)[shown], color=color, label=f"{label}, {prob:.0%} interval")
     ax.fill_between(positions, *marginals.interval(prob)[:, shown], color=color, alpha=0.3, lw=0)
-    ax.set(xlabel=along.name if x is None else "", ylabel=mean.name)
+    ax.set(xlabel=along.name if x is None and elements.indexes else "", ylabel=mean.name)
     ax.legend(fontsize="medium", frameon=False)
     return ax

@@ -10,8 +10,8 @@ from matplotlib.patches import Ellipse
 from scipy import stats
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.inference.posterior import element_names
 from pymc_lgs.plots.canvas import axes_or_new, probability
-from pymc_lgs.plots.labels import element_labels
 from pymc_lgs.plots.marginals import marginals_of
 
 
@@ -47,11 +47,11 @@ def plot_ellipses(
     shown = [(label, marginals_of(stage, var_name)) for label, stage in named]
     if not shown:
         raise ValueError("`stages` is empty.")
-    prob, names = probability(prob), element_labels(shown[-1][1].mean)
+    prob, names = probability(prob), element_names(shown[-1][1].mean)
     if len(elements) != 2 or not all(-len(names) <= i < len(names) for i in elements):
         raise ValueError(f"`elements` must be two positions below {len(names)}, and is {elements}.")
 
-    ax = axes_or_new(ax, (6, 5))
+    ax = axes_or_new(ax, (7, 5))
     for stage, (label, marginals) in enumerate(shown, start=1):
         centre = np.ravel(marginals.mean)[list(elements)]
         strength = stage / len(shown)
@@ -66,7 +66,10 @@ def plot_ellipses(
         ax.plot(*centre, ".", color="0.15", alpha=strength, markersize=4)
     ax.set(xlabel=names[elements[0]], ylabel=names[elements[1]])
     if isinstance(stages, Mapping):
-        ax.legend(title=f"{prob:.0%} regions", fontsize="medium", frameon=False)
+        title = f"{prob:.0%} regions"
+        ax.legend(
+            title=title, loc="upper left", bbox_to_anchor=(1, 1), fontsize="medium", frameon=False
+        )
     return ax
 
 

@@ -12,11 +12,16 @@ from scipy import stats
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
-from pymc_lgs.plots.labels import labelled
 
 type Curve = tuple[Array, Array]
 
 SAMPLE_DIMS = ("chain", "draw")
+
+
+def labelled(values: Any, name: str | None = None) -> xr.DataArray:
+    """Return an array as a named DataArray, keeping whatever labels it has."""
+    array = values if isinstance(values, xr.DataArray) else xr.DataArray(np.asarray(values))
+    return array.rename(name or array.name or "z")
 
 
 def normal_curve(mean: float, sd: float) -> Curve:

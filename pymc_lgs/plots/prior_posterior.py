@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pymc_lgs.inference.posterior import element_names
 from pymc_lgs.plots.canvas import add_shared_legend, density_panels
-from pymc_lgs.plots.labels import element_labels
 from pymc_lgs.plots.marginals import Curve, marginals_of, variable_names
 
 # A vague prior is cut off at this many widths of the posterior, which would otherwise be a line.
@@ -48,7 +48,7 @@ def plot_prior_posterior(
                 f"'{name}' has shape {before.mean.shape} in `prior` and {after.mean.shape} in "
                 "`posterior`."
             )
-        panels += [(title, before, after, i) for i, title in enumerate(element_labels(after.mean))]
+        panels += [(title, before, after, i) for i, title in enumerate(element_names(after.mean))]
     if len(panels) > max_panels:
         warnings.warn(
             f"Showing {max_panels} of {len(panels)} elements. Set `var_names` or `max_panels`.",

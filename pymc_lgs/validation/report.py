@@ -99,7 +99,8 @@ class Validation:
         wanted = np.flatnonzero(np.isin(sides.variables, names))
         shown = np.sort(wanted[np.argsort(-largest[wanted])[:max_panels]])
 
-        figure = density_panels([f"{sides.labels[i]}\n|z| ≤ {largest[i]:.1f}" for i in shown])
+        titles = [f"{sides.labels[i]}\nlargest gap: {largest[i]:.1f} MCSE" for i in shown]
+        figure = density_panels(titles)
         for ax, element in zip(figure.axes, shown):
             _draw_overlay(ax, sides, element)
             if largest[element] > self.threshold:

@@ -9,9 +9,9 @@ import xarray as xr
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.inference.posterior import element_names
 from pymc_lgs.limits import require_memory
-from pymc_lgs.plots.labels import element_labels, labelled
-from pymc_lgs.plots.marginals import SAMPLE_DIMS, draws_in
+from pymc_lgs.plots.marginals import SAMPLE_DIMS, draws_in, labelled
 
 _FEWEST_DRAWS_PER_CHAIN = 100
 
@@ -60,7 +60,7 @@ def line_up(
         independent = joint.sample(sampled[0].size, rng)
         claimed = independent.reshape(len(independent), -1).T.reshape(sampled.shape)
         moments = np.column_stack([np.ravel(joint.mean), np.ravel(joint.sd)])
-    labels = np.concatenate([element_labels(template) for template in templates])
+    labels = np.concatenate([element_names(template) for template in templates])
     variables = np.repeat(names, [template.size for template in templates])
     sides = Sides(labels, variables, sampled, claimed, moments)
 

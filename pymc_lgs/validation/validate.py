@@ -12,6 +12,7 @@ import pymc_lgs as lgs
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.inference import bambi
 from pymc_lgs.plots.marginals import draws_in, variable_names
 from pymc_lgs.validation.elements import by_element
 from pymc_lgs.validation.report import Validation
@@ -41,7 +42,7 @@ def validate(
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         By default, the enclosing model. Not needed if `posterior` and `idata` are both given.
     posterior : Posterior, Gaussian or xarray.DataTree, optional
         What is checked: a result of `lgs.posterior`, of a builder or of `lgs.sample`. By default,
@@ -74,7 +75,9 @@ def validate(
     rng = np.random.default_rng(random_seed)
     if posterior is None:
         posterior = _solve(model, rng)
-    names = _names_to_compare(model, posterior, var_names)
+    if is_bambi := bambi.is_bambi(model):
+        posterior, idata = (bambi.as_reported(model, side) for side in (posterior, idata))
+    names = _names_to_compare(None if is_bambi else model, posterior, var_names)
     if idata is not None:
         return judge(posterior, idata, names, rng)
 
@@ -114,8 +117,9 @@ def _check_trace(idata: xr.DataTree, sample_kwargs: dict[str, Any]) -> None:
 
 
 def _solve(model: pm.Model, rng: np.random.Generator) -> Any:
-    if lgs.analyze(model).kind != "conditional":
-        return lgs.posterior(model)
+    kind = lgs.analyze(model).kind
+    if kind == "none" or (kind == "exact" and not bambi.is_bambi(model)):
+        return lgs.posterior(bambi.pymc_model(model))
     # These draws are cheap, and having twice as many leaves most of the error to NUTS.
     seed = int(rng.integers(2**31))
     return lgs.sample(2 * DRAWS, chains=CHAINS, model=model, random_seed=seed, progressbar=False)
@@ -125,13 +129,14 @@ def _names_to_compare(
     model: pm.Model | None, posterior: Any, var_names: str | Sequence[str] | None
 ) -> list[str]:
     own = variable_names(posterior)
-    free = own if model is None else [variable.name for variable in model.free_RVs]
     if var_names is not None:
         names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
-    elif isinstance(posterior, Gaussian) and (model is None or own[0] in model.named_vars):
+    elif model is None:
         names = own
+    elif isinstance(posterior, Gaussian):
+        names = own if own[0] in model.named_vars else _principal_names(model)
     else:
-        names = free
+        names = [variable.name for variable in model.free_RVs]
     if not names:
         raise ValueError("There are no variables to compare.")
     if isinstance(posterior, Gaussian) and len(names) > 1:
@@ -139,9 +144,19 @@ def _names_to_compare(
     return names
 
 
+def _principal_names(model: pm.Model) -> list[str]:
+    """Return the unobserved variables without their helpers, as ``f_rotated_`` is to ``f``."""
+    names = [variable.name for variable in model.unobserved_RVs]
+    return [name for name in names if not name.startswith(tuple(f"{other}_" for other in names))]
+
+
 def _run_nuts(
     model: pm.Model, names: Sequence[str], rng: np.random.Generator, settings: dict[str, Any]
 ) -> xr.DataTree:
+    if bambi.is_bambi(model):
+        return bambi.fit(
+            lambda model, var_names: _run_nuts(model, var_names, rng, settings), model, names
+        )
     if unknown := [name for name in names if name not in model.named_vars]:
         raise ValueError(f"`var_names` has variables that the model lacks: {quoted(unknown)}.")
     defaults: dict[str, Any] = {

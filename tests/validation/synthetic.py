@@ -7,12 +7,19 @@ from scipy import signal
 from pymc_lgs.gaussian import Gaussian
 
 
+def root_of(cov):
+    """A root of a covariance that may be singular, and whose scales may differ widely."""
+    sd = np.sqrt(np.diag(cov))
+    scale = np.where(sd > 0, sd, 1)
+    variances, directions = np.linalg.eigh(cov / np.outer(scale, scale))
+    return sd[:, None] * directions * np.sqrt(np.where(variances > 1e-12, variances, 0))
+
+
 class DenseGaussian(Gaussian):
     def __init__(self, mean, cov, layout=None):
         super().__init__(np.asarray(mean, dtype=float), layout)
         self._matrix = np.asarray(cov, dtype=float)
-        variances, directions = np.linalg.eigh(self._matrix)
-        self.root = directions * np.sqrt(np.where(variances > 1e-14 * variances[-1], variances, 0))
+        self._spread = root_of(self._matrix)
 
     def _variances(self):
         return np.diag(self._matrix)
@@ -21,7 +28,7 @@ class DenseGaussian(Gaussian):
         return self._matrix
 
     def _deviations(self, count, rng):
-        return rng.standard_normal((count, len(self.root))) @ self.root.T
+        return rng.standard_normal((count, len(self._spread))) @ self._spread.T
 
 
 def normal_chains(size, seed, draws=2500, chains=4, memory=0.5):
@@ -32,8 +39,8 @@ def normal_chains(size, seed, draws=2500, chains=4, memory=0.5):
 
 
 def chains_of(gaussian, seed, **options):
-    scores = normal_chains(len(gaussian.root), seed, **options)
-    draws = np.ravel(gaussian.mean) + scores @ gaussian.root.T
+    scores = normal_chains(len(gaussian.cov), seed, **options)
+    draws = np.ravel(gaussian.mean) + scores @ root_of(gaussian.cov).T
     return draws.reshape(*draws.shape[:2], *gaussian.mean.shape)
 
 

@@ -16,9 +16,7 @@ CORRELATION = np.array([[1, 0.3, 0, 0], [0.3, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 
 
 
 def gaussian(mean=MEAN, sd=SD, correlation=CORRELATION):
-    claim = DenseGaussian(mean, correlation)
-    claim.root, claim._matrix = sd[:, None] * claim.root, correlation * np.outer(sd, sd)
-    return claim
+    return DenseGaussian(mean, correlation * np.outer(sd, sd))
 
 
 def check(claim, draws):
