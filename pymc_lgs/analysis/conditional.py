@@ -165,7 +165,7 @@ class Conditional:
         found = family.at(coefficients).log_density(z) - self.extraction.log_jacobian(coefficients)
         if abs(found - expected) > 1e-5 * (1 + scale):
             raise RuntimeError(
-                f"The Gaussian form gives the log density {found} where the model gives {expected}. "
+                f"The Gaussian form has log density {found} where the model has {expected}. "
                 "This is a fault in pymc_lgs: please report the model."
             )
 

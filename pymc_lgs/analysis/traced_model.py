@@ -58,7 +58,7 @@ def reading(name: str) -> Iterator[None]:
         yield
     except UntraceableError as error:
         raise UnreadableModelError(name, str(error)) from None
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, AssertionError) as error:
         raise ValueError(f"'{name}' is not valid: {error}.") from error
 
 
@@ -180,7 +180,7 @@ class TracedModel:
             self._whitened.add(rv)
         else:
             free = value = tracer.input(name, shape, rv.dtype)
-        value = tracer.nodes[rv] = Node(Label(name), [value], value.shape, value.dtype)
+        value = tracer.nodes[rv] = Node(Label(), [value], value.shape, value.dtype)
         self.variables[name] = Variable(rv, free, value, transform)
 
     def _shape(self, rv: Any) -> Shape:

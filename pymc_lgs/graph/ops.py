@@ -34,7 +34,7 @@ class Input(Op):
 class Label(Op):
     """Marks a model variable, so that its value can be supplied in place of its ancestors'."""
 
-    name: str
+    name = "a variable"
 
     def run(self, value: Any) -> Any:
         """Pass the value on."""

@@ -1,13 +1,14 @@
 """How PyTensor's arithmetic and indexing are restated."""
 
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
+from pymc.logprob.mixture import IfElse  # its home in PyTensor differs between versions
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, extra_ops, subtensor
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -83,17 +84,19 @@ def _(op: SpecifyShape, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
 @translate.register
 def _(op: CheckAndRaise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     value, *pending = inputs
+    parameter_check = getattr(op, "can_be_replaced_by_ninf", False)
+    if not (parameter_check or any(node.sources for node in inputs)):
+        # An assertion fails only where its value is used, and PyMC leaves some that never are.
+        return opaque(apply, inputs)
     conditions = []
     while pending:
         node = pending.pop()
         conjunction = isinstance(node.op, ops.Reduce) and node.op.name == "and"
-        stack = isinstance(node.op, ops.Move) and node.op.function is _stack
-        if conjunction or stack or isinstance(node.op, ops.Reshape):
+        if conjunction or _is_stack(node) or isinstance(node.op, ops.Reshape):
             pending.extend(node.inputs)
         else:
             conditions.append(node)
-    otherwise = -np.inf if getattr(op, "can_be_replaced_by_ninf", False) else np.nan
-    return [ops.checked(value, op.msg, otherwise, *conditions)]
+    return [ops.checked(value, op.msg, -np.inf if parameter_check else np.nan, *conditions)]
 
 
 @translate.register
@@ -145,6 +148,10 @@ def _stack(*arrays: Array) -> Array:
     return np.array(arrays)
 
 
+def _is_stack(node: Node) -> bool:
+    return isinstance(node.op, ops.Move) and node.op.function is _stack
+
+
 def _join(axis: int, *arrays: Array) -> Array:
     return np.concatenate(arrays, axis)
 
@@ -167,7 +174,7 @@ def _(op: basic.Split, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     if ends[-1] != x.shape[op.axis]:
         raise ValueError(f"an axis of length {x.shape[op.axis]} is read as one of {ends[-1]}")
     before = (slice(None),) * (op.axis % x.ndim)
-    return [ops.move(itemgetter((*before, slice(a, b))), x) for a, b in zip(ends, ends[1:])]
+    return [ops.move(itemgetter((*before, slice(a, b))), x) for a, b in pairwise(ends)]
 
 
 def _perform(apply: Any, settings: list[Any], *arrays: Array) -> Array:
@@ -177,9 +184,14 @@ def _perform(apply: Any, settings: list[Any], *arrays: Array) -> Array:
 
 
 @translate.register(basic.ExtractDiag | basic.PermuteRowElements | extra_ops.Repeat)
-@translate.register(JoinDims | SplitDims)
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     return [ops.move(partial(_perform, apply, _fixed(inputs[1:], str(op))), inputs[0])]
+
+
+@translate.register(JoinDims | SplitDims)
+def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    blank = np.broadcast_to(False, inputs[0].shape)
+    return [ops.reshape(inputs[0], _perform(apply, _fixed(inputs[1:], str(op)), blank).shape)]
 
 
 @translate.register(extra_ops.FillDiagonal | extra_ops.FillDiagonalOffset)
@@ -202,7 +214,9 @@ def _index(op: Any, indices: Nodes) -> tuple | None:
 
 @translate.register(subtensor.Subtensor | subtensor.AdvancedSubtensor)
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
-    index = _index(op, inputs[1:])
+    index, source = _index(op, inputs[1:]), inputs[0]
+    if index and _is_stack(source) and isinstance(index[0], int | np.integer):
+        return [source.inputs[index[0]]]
     return opaque(apply, inputs) if index is None else [ops.move(itemgetter(index), inputs[0])]
 
 

@@ -1,6 +1,7 @@
 """From draws of a problem's unknowns to draws of the model's named variables."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from numbers import Integral
 
 import numpy as np
@@ -88,7 +89,7 @@ class Recorder:
             flat = [_apply(form, coefficients, z) for form in self._forms.values()]
         else:
             ends = np.cumsum([0, *(node.size for node in self._forms)])
-            flat = [z[:, a:b] for a, b in zip(ends, ends[1:])]
+            flat = [z[:, a:b] for a, b in pairwise(ends)]
         latents = [x.reshape(len(z), *node.shape) for x, node in zip(flat, self._forms)]
         rows = slice(self.filled, self.filled + len(z))
         for store, batch in zip(self._values.values(), self._plan(*others, *latents)):
