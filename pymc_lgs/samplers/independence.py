@@ -20,7 +20,7 @@ __all__ = ["Chains", "find_mode", "integrate", "sample"]
 
 _WARMUP = 15
 _LEAST_CANDIDATES = 2000  # fewer would leave the checks blind
-_LARGEST_LOG_DENSITY = 1e13  # beyond it, rounding hides the shape
+_LARGEST_LOG_DENSITY = 1e11  # beyond it, rounding hides the shape
 _INTERPOLATION_SHARE = 0.25  # of the Monte Carlo error
 
 
@@ -139,6 +139,7 @@ def _checked_pool(
     """Return a pool that meets the demand, and its measured error if it was interpolated."""
     if abs(modes[0].log_density) > _LARGEST_LOG_DENSITY:
         raise SamplerFailed(f"the log density reaches {modes[0].log_density:.1e}")
+    target = target.verified_above(max(mode.ceiling for mode in modes))
     if worth_interpolating(target):
         tolerance = _INTERPOLATION_SHARE * demand.error
         # Whatever goes wrong with the stand-in, the true density remains.

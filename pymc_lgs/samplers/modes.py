@@ -11,6 +11,7 @@ from pymc_lgs.samplers.starts import first_starts, other_starts
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 
 _NEGLIGIBLE_LOG_MASS = 15.0
+_FIRST_CEILING = 1e9
 _MOST_MODES = 16
 _MOST_SWEEPS = 8
 
@@ -27,15 +28,17 @@ def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
     SamplerFailed
         If no point has positive density, or there are too many modes.
     """
-    modes = _ascend(target, *first_starts(target, rng), known=[])
+    wary = target.verified_above(_FIRST_CEILING)
+    modes = _ascend(wary, *first_starts(wary, rng), known=[])
     explored: set[bytes] = set()
     for _ in range(_MOST_SWEEPS):
         fresh = [mode for mode in modes if mode.point.tobytes() not in explored]
         if not fresh:
             break
         explored.update(mode.point.tobytes() for mode in fresh)
-        starts = np.vstack([other_starts(target, mode) for mode in fresh])
-        modes = _ascend(target, starts, target.height(starts), known=modes)
+        wary = target.verified_above(max(mode.ceiling for mode in modes))
+        starts = np.vstack([other_starts(wary, mode) for mode in fresh])
+        modes = _ascend(wary, starts, wary.height(starts), known=modes)
         if len(modes) > _MOST_MODES and not target.discrete.any():
             raise SamplerFailed(f"the density has more than {_MOST_MODES} modes")
         modes = modes[:_MOST_MODES]

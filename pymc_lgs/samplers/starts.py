@@ -6,6 +6,8 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.profiles import extent
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 
+_CORE_SDS = 5.0
+_HOPELESS_DROP = 1000.0
 _MIRROR_TOLERANCE = 6.0
 _FARTHEST = 1e9
 _FAR_OFFSETS = np.array([-1e12, -1e4, -10, 0, 10, 1e4, 1e12])
@@ -111,20 +113,22 @@ def other_starts(target: Target, mode: Mode) -> Array:
     """Return starts that may lead from this mode to another."""
     size = len(mode.point)
     axes = np.eye(size)[~target.discrete]
-    distances = np.geomspace(0.3, 300, target.affordable(0.001 / size, 4, 24))
+    distances = np.geomspace(0.3, 100, target.affordable(0.001 / size, 4, 24))
     offsets = np.concatenate([-distances[::-1], [0], distances])
     flips = np.vstack([axes.sum(axis=0), axes, *(axes[i] + axes[:i] for i in range(len(axes)))])
     mirrors = (mode.point - 2 * flips * mode.point)[: target.affordable(0.002, size + 16, 256)]
     mirrored, along = _heights_and_lines(target, mirrors, mode.point, offsets)
 
     # Counting the room at each distance makes a low, wide plateau a peak too.
-    core = 5 * np.linalg.norm(mode.root, axis=1)
+    core = _CORE_SDS * np.linalg.norm(mode.root, axis=1)
     masses = along + np.log(np.maximum(np.abs(offsets)[:, None] / core, 1))
     steps, lines = _line_peaks(masses)
-    peaks = mode.point + offsets[steps, None] * axes[lines]
+    order = np.argsort(-masses[steps, lines])[:4]
+    order = order[masses[steps, lines][order] > mode.log_density - _HOPELESS_DROP]
+    sds_away = np.linalg.norm(np.linalg.solve(mode.root, axes @ (mirrors - mode.point).T), axis=0)
     starts = [
-        peaks[np.argsort(-masses[steps, lines])[:4]],
-        mirrors[np.abs(mirrored - mode.log_density) < _MIRROR_TOLERANCE],
+        mode.point + offsets[steps[order], None] * axes[lines[order]],
+        mirrors[(np.abs(mirrored - mode.log_density) < _MIRROR_TOLERANCE) & (sds_away > _CORE_SDS)],
     ]
 
     # Another value of an indicator may be likely only once the continuous coordinates follow.

@@ -1,13 +1,15 @@
 """The density to be sampled, and what is known of its peaks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from pymc_lgs.arrays import Array
 
 _NARROWEST_RIDGE = 0.4
+_NUDGES = np.linspace(-1e-12, 1e-12, 12)  # many, as coarse rounding often repeats itself
 
 
 class SamplerFailed(RuntimeError):
@@ -48,6 +50,22 @@ class Target:
     def height(self, points: Array) -> Array:
         """Return the log density with failures as ``-inf``, for comparing points."""
         return np.fmax(self.evaluate(points), -np.inf)
+
+    def verified_above(self, ceiling: float) -> Self:
+        """Return the target in which a value above the ceiling fails unless it can be reproduced.
+
+        At absurd points, such as a noise of 1e-40, rounding can pass for a towering peak. Unlike
+        a real one, it changes when the last digits of the point do.
+        """
+
+        def log_density(points: Array) -> Array:
+            values = self.evaluate(points)
+            high = np.flatnonzero(values > ceiling)
+            again = self.evaluate(points[high] * (1 + _NUDGES[:, None, None]))
+            values[high[~(np.abs(again - values[high]) < 1).all(axis=0)]] = np.nan
+            return values
+
+        return replace(self, log_density=log_density)
 
     def rounded(self, points: Array) -> Array:
         """Return the points with their discrete coordinates at the nearest integers."""
@@ -90,6 +108,11 @@ class Mode:
     log_density: float
     root: Array
     profiles: tuple[Profile, ...] = ()
+
+    @property
+    def ceiling(self) -> float:
+        """A log density that would be a surprise, if this is the highest mode."""
+        return self.log_density + 5
 
     @property
     def log_mass(self) -> float:

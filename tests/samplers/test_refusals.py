@@ -77,3 +77,12 @@ def test_failures_beyond_an_edge_are_reported():
 def test_failures_inside_the_mass(fails, call):
     with pytest.raises(SamplerFailed, match="cannot be evaluated"):
         call(normal_failing_where(fails).target())
+
+
+def test_rounding_at_absurd_points_is_not_taken_for_a_peak():
+    def log_density(x):
+        rounding = np.exp(-2 * x[:, 0] - 40) * np.sin(1e14 * x[:, 0])
+        return normal(x).sum(axis=1) + np.where(x[:, 0] < -20, rounding, 0)
+
+    shape = Shape(log_density, np.random.default_rng(0).normal(size=(200_000, 2)))
+    assert_right(shape, run(shape.target()))
