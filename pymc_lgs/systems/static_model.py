@@ -37,11 +37,15 @@ def write_model(
     variables = {key: value for key, value in given.items() if is_symbolic(value)}
     numbers = {key: value for key, value in given.items() if key not in variables}
     _spread_in(given, "noise")
-    sensor = _with_numbers(sensor, prior.axis, numbers)
+    columns = prior.axis
+    if sensor.intercept:
+        labels = None if columns.labels is None else columns.labels[1:]
+        columns = Axis(columns.size - 1, "covariate", labels)
+    sensor = _with_numbers(sensor, columns, numbers)
     with declare.enclosing_model() as model:
         dims = None if scalar else declare.add_dim(prior.axis)
         latents = _declare_latents(name, prior, stated, given, dims)
-        _declare_y(latents, sensor, y, variables)
+        _declare_y(latents, sensor, columns, y, variables)
     return model
 
 
@@ -51,11 +55,9 @@ def _spread_in(given: dict[str, Any], role: str) -> tuple[str, Any] | None:
     return the_one_given(**found) if found else None
 
 
-def _with_numbers(sensor: Sensor, latents: Axis, numbers: dict[str, Any]) -> Sensor:
+def _with_numbers(sensor: Sensor, columns: Axis, numbers: dict[str, Any]) -> Sensor:
     matrix, rows = sensor.weights, sensor.axis
     if (source := numbers.get(sensor.name)) is not None:
-        labels = None if latents.labels is None else latents.labels[sensor.intercept :]
-        columns = Axis(matrix.shape[1], latents.dim, labels)
         matrix, rows = read_rows(columns, read_weights(source, sensor.name), source, sensor.name)
     return sensor.moved_to(matrix, rows, numbers.get("offset"), _spread_in(numbers, "noise"))
 
@@ -79,7 +81,9 @@ def _declare_latents(
     return declare.declare_stated(name, mean, spread, prior.axis, dims)
 
 
-def _declare_y(latents: Any, sensor: Sensor, y: Any, variables: dict[str, Any]) -> None:
+def _declare_y(
+    latents: Any, sensor: Sensor, columns: Axis, y: Any, variables: dict[str, Any]
+) -> None:
     replacement = _spread_in(variables, "noise")
     noise = Scale.of(sensor.noise) if replacement is None else Scale.of_variable(*replacement)
     if y is not None and is_chunked(sensor.weights):
@@ -91,7 +95,7 @@ def _declare_y(latents: Any, sensor: Sensor, y: Any, variables: dict[str, Any]) 
                 return
     scalar = latents.ndim == 0 and sensor.axis.size == 1
     dims: tuple[str, ...] = () if scalar else (declare.add_dim(sensor.axis),)
-    mean = _signal(latents, sensor, variables.get(sensor.name), dims)
+    mean = _signal(latents, sensor, columns, variables.get(sensor.name), dims)
     if "offset" in variables or sensor.offset.any():
         mean = mean + variables.get("offset", sensor.offset)
     values = None if y is None else sensor.axis.readings(y)
@@ -104,13 +108,15 @@ def _declare_y(latents: Any, sensor: Sensor, y: Any, variables: dict[str, Any]) 
     declare.declare_observed(mean, noise, values, dims)
 
 
-def _signal(latents: Any, sensor: Sensor, weights: Any, dims: tuple[str, ...]) -> Any:
+def _signal(
+    latents: Any, sensor: Sensor, columns: Axis, weights: Any, dims: tuple[str, ...]
+) -> Any:
     if weights is None and not dims:
         return sensor.loaded_weights.item() * latents
     if weights is None:
         weights = sensor.loaded_weights
         if isinstance(weights, np.ndarray):
-            weights = pm.Data(sensor.name, weights, dims=(*dims, None))
+            weights = pm.Data(sensor.name, weights, dims=(*dims, declare.add_dim(columns)))
     elif weights.ndim == 1 and sensor.weights.shape[1] == 1:
         weights = weights[:, None]
     elif weights.ndim == 0 and not sensor.intercept:

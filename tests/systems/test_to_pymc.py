@@ -190,6 +190,16 @@ def test_a_local_level(data):
     assert_same(model, "x", path, path.log_likelihood)
 
 
+@pytest.mark.parametrize("slope", [0, 0.3])
+def test_shocks_that_are_known_to_be_zero_get_no_variables(slope):
+    trend = {"transition": [[1, 1], [0, 1]], "observation": [1, 0], "observation_cov": 1}
+    system = lgs.StateSpaceSystem(**trend, transition_cov=[0, slope])
+    with pm.Model() as model:
+        system.to_pymc(y, transition_cov=[0, slope and variable(slope)])
+    assert_same(model, "x", system.smooth(y), system.log_likelihood(y))
+    assert model["x_shocks"].type.shape == (3, 1) if slope else "x_shocks" not in model
+
+
 def test_an_index_may_be_named_like_a_variable():
     series = pd.Series(y, pd.date_range("2020", periods=4, name="x"))
     system = lgs.StateSpaceSystem(transition_cov=1, observation_cov=1)

@@ -67,9 +67,9 @@ def write_model(
         time = declare.add_dim(outline.time)
         states = _declare_first(start, given, outline.axes.states)[None]
         if len(y) > 1:
-            states = _follow(
-                states, terms, _declare_pushes(terms, inputs, len(y) - 1, outline.axes)
-            )
+            written, count = parameters.get("transition_cov"), outline.axes.shocks.size
+            active = _active_shocks(terms["transition_cov"], written, count)
+            states = _follow(states, terms, _declare_pushes(terms, inputs, len(y) - 1, active))
         dims = (time, *map(declare.add_dim, outline.state_axes))
         pm.Deterministic("x", states if outline.state_axes else states[:, 0], dims=dims)
         mean = terms["observation"].times(states) + terms["observation_offset"].value
@@ -134,22 +134,28 @@ def _declare_first(start: State, given: dict[str, Any], states: Axis) -> Any:
     return first
 
 
-def _declare_pushes(terms: dict[str, Term], inputs: Array, moves: int, axes: Axes) -> Any:
+def _active_shocks(root: Term, written: Any, count: int) -> Array:
+    """Return which shocks are not known to be zero. `written` is a replacement as it was given."""
+    if not is_symbolic(root.value):
+        return root.value.reshape(-1, count).any(axis=0)
+    if isinstance(written, list | tuple) and root.rank == 1 and not root.varies:
+        return np.array([is_symbolic(variance) or variance != 0 for variance in written])
+    return np.ones(count, bool)
+
+
+def _declare_pushes(terms: dict[str, Term], inputs: Array, moves: int, active: Array) -> Any:
     """Return all that is added to the state at each transition."""
-    root, count = terms["transition_cov"], axes.shocks.size
-    if not is_symbolic(root.value) and not (active := _active_columns(root)).all():
-        matrices = root.value if root.rank == 2 else root.value[..., None] * np.eye(count)
-        root, count = Term(matrices[..., active], root.varies), int(active.sum())
-    pushes = pt.zeros((moves, axes.states.size))
-    if count:
-        pushes = terms["selection"].times(root.times(pm.Normal("x_shocks", shape=(moves, count))))
+    pushes = pt.zeros((moves, 1)) + terms["transition_offset"].value
     if inputs.size:
         pushes += terms["control"].times(pt.as_tensor(inputs))
-    return pushes + terms["transition_offset"].value
-
-
-def _active_columns(root: Term) -> Array:
-    return root.value.reshape(-1, root.value.shape[-1]).any(axis=0)
+    if not active.any():
+        return pushes
+    root, columns = terms["transition_cov"], np.flatnonzero(active)
+    shocks = pm.Normal("x_shocks", shape=(moves, len(columns)))
+    noise = Term(root.value[..., columns], root.varies).times(shocks)
+    if root.rank == 1:
+        noise = Term(np.eye(len(active))[:, columns], False).times(noise)
+    return pushes + terms["selection"].times(noise)
 
 
 def _follow(first: Any, terms: dict[str, Term], pushes: Any) -> Any:
