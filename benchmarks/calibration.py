@@ -63,18 +63,18 @@ class SpoiltGaussian(lgs.Gaussian):
 
     def __init__(self, true, element, shift=0.0, stretch=1.0, loose=False):
         chosen = np.arange(true.mean.size) == element
-        super().__init__(true.mean + shift * true.sd * chosen)
+        super().__init__(true.mean.values + shift * true.sd.values * chosen)
         self.true, self.element, self.loose = true, element, loose
         self.scale = np.where(chosen, stretch, 1.0)
 
     def _variances(self):
-        return (self.scale * self.true.sd) ** 2
+        return (self.scale * self.true.sd.values) ** 2
 
     def _covariance(self):
         raise NotImplementedError("Validation must not need a dense covariance.")
 
     def _deviations(self, count, rng):
-        deviations = self.scale * (self.true.sample(count, rng) - self.true.mean)
+        deviations = self.scale * (self.true.sample(count, rng) - self.true.mean.values)
         if self.loose:
             rng.shuffle(deviations[:, self.element])
         return deviations

@@ -20,7 +20,7 @@ from pymc_lgs.validation.verdict import divergences, judge
 
 DRAWS = 2500
 CHAINS = 4
-TARGET_ACCEPT = 0.9
+TARGET_ACCEPT = 0.95
 # With this ESS, a mean off by 0.2 sd or an sd off by 15% is found nearly always.
 _WANTED_ESS = 2000
 _LONGEST_RERUN = 5 * DRAWS
@@ -92,10 +92,10 @@ def better_settings(check: Validation) -> dict[str, Any]:
     if check.table.empty:
         return {}
     settings: dict[str, Any] = {}
-    if check.verdict == "inconclusive" and divergences(check.idata).any():
-        settings["target_accept"] = 0.99
     if (ess := by_element(check.table, "ess_mcmc").min()) < _WANTED_ESS:
         settings["draws"] = int(min(1.5 * DRAWS * _WANTED_ESS / ess, _LONGEST_RERUN))
+    if divergences(check.idata).any() and (settings or check.verdict == "inconclusive"):
+        settings["target_accept"] = 0.99
     return settings
 
 
