@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytensor.scalar as ps
 
-from pymc_lgs.analysis.entries import distinct, is_repeated, nonzero, pick, repeated, times
+from pymc_lgs.analysis.entries import distinct, nonzero, pick, times
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import Elementwise, cast, elementwise
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import FLOAT, Node, literal
+from pymc_lgs.indices import is_repeated, repeated
 from pymc_lgs.solvers.parametric.form import Entries
 
 SMALL = 64

@@ -6,6 +6,7 @@ make every row dense, so they are solved for ``e`` wherever that is possible.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pytensor.scalar as ps
@@ -13,11 +14,14 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from pymc_lgs.analysis.coefficients import Coefficients, Scaled
-from pymc_lgs.analysis.entries import coalesced, copies, repeated, select, spans, where
+from pymc_lgs.analysis.entries import coalesced, copies, select, spans, where
 from pymc_lgs.arrays import Array
+from pymc_lgs.errors import TooLargeError
+from pymc_lgs.indices import repeated
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 
 _MOST_ROUNDS = 32
+_MOST_FILL = 20_000_000
 
 
 @dataclass
@@ -28,20 +32,25 @@ class Substitution:
     replaced: Array
     entries: Entries
 
-    def __post_init__(self) -> None:
-        self.entries = select(self.entries, np.argsort(self.entries.row, kind="stable"))
-        self._counts = np.bincount(self.entries.row, minlength=len(self.replaced))
-        self._starts = np.cumsum(self._counts) - self._counts
+    @cached_property
+    def _by_row(self) -> tuple[Entries, Array, Array]:
+        counts = np.bincount(self.entries.row, minlength=len(self.replaced))
+        order = np.argsort(self.entries.row, kind="stable")
+        return select(self.entries, order), np.cumsum(counts) - counts, counts
+
+    def length_of(self, entries: Entries) -> int:
+        """Return how many entries those in eliminated columns would become."""
+        return int(self._by_row[2][entries.column].sum())
 
     def __call__(self, entries: Entries) -> Entries:
         """Rewrite entries without the eliminated columns."""
         hit = self.replaced[entries.column]
         if not hit.any():
             return entries
-        old = where(entries, hit)
-        counts = self._counts[old.column]
+        old, (sorted_entries, starts, counts) = where(entries, hit), self._by_row
+        counts = counts[old.column]
         spread = copies(old, counts)
-        new = select(self.entries, spans(self._starts[old.column], counts))
+        new = select(sorted_entries, spans(starts[old.column], counts))
         factor = Scaled(new.value, new.coefficient_ids())
         rewritten = self.table.multiply(spread._replace(column=new.column), factor)
         return rewritten if hit.all() else Entries.joined([where(entries, ~hit), rewritten])
@@ -69,14 +78,14 @@ def eliminate(
     """
     remaining, rounds, volumes = coalesced(equations), [], []
     for _ in range(_MOST_ROUNDS):
-        pivots = _pivots(remaining, latents, count)
-        if not len(pivots.row):
+        if not len(remaining.row) or not len((pivots := _pivots(remaining, latents, count)).row):
             break
         pivot_of = np.full(count, -1)
         pivot_of[pivots.row] = np.arange(len(pivots.row))
         solved = pivot_of[remaining.row] >= 0
-        others = where(remaining, solved)
-        others = where(others, others.column != pivots.column[pivot_of[others.row]])
+        is_pivot = np.zeros(count + 1, bool)
+        is_pivot[pivots.column] = True
+        others = where(remaining, solved & ~is_pivot[remaining.column])
         which = pivot_of[others.row]
         inverse = table.reciprocal(Scaled(-pivots.value, pivots.coefficient_ids())).at(which)
         rounds.append(
@@ -104,7 +113,7 @@ def _pivots(equations: Entries, latents: int, count: int) -> Entries:
     if implied.sum() < max(64, (column == equations.row).sum() // _MOST_ROUNDS):
         candidates = where(candidates, ~implied)
     preference = (-abs(candidates.value), candidates.coefficient_ids() != 0, candidates.row)
-    if (np.diff(candidates.row) > 0).all():
+    if np.bincount(candidates.row, minlength=1).max() <= 1:
         return candidates
     candidates = select(candidates, np.lexsort(preference))
     return where(candidates, np.diff(candidates.row, prepend=-1) > 0)
@@ -128,6 +137,12 @@ def _forward(equations: Entries, count: int, table: Coefficients) -> Substitutio
     rest = where(equations, ~own)
     substitution = Substitution(table, replaced, rest._replace(value=-rest.value))
     while replaced[substitution.entries.column].any():
+        if substitution.length_of(substitution.entries) > _MOST_FILL:
+            raise TooLargeError(
+                f"A recurrence with {own.sum():,} states depends on its whole past, through more "
+                f"than {_MOST_FILL:,} terms. Give its noise a triangular loading with a shock for "
+                "each state, or solve it with `StateSpaceSystem`."
+            )
         substitution = Substitution(table, replaced, coalesced(substitution(substitution.entries)))
     return substitution
 

@@ -1,23 +1,20 @@
 """Index arithmetic on sparse entries that keeps repeated values as broadcast views."""
 
-from typing import Any
+from math import prod
 
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.indices import counting, is_counting, is_repeated, repeated
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.parametric.form import Entries
 
 
-def repeated(value: Any, count: int) -> Array:
-    """Return `count` copies of one number, in the memory of one."""
-    single = np.array(value)
-    return np.ndarray((count,), single.dtype, single, strides=(0,))
-
-
-def is_repeated(values: Array) -> bool:
-    """Whether the array is one number, or was made by broadcasting one."""
-    return values.size == 1 or (values.size > 0 and not any(values.strides))
+def shifted(values: Array, by: int) -> Array:
+    """Return ``values + by``."""
+    if not by:
+        return values
+    return repeated(values[0] + by, len(values)) if is_repeated(values) else values + by
 
 
 def pick(values: Array, elements: Array) -> Array:
@@ -26,6 +23,8 @@ def pick(values: Array, elements: Array) -> Array:
         return repeated(values.flat[0], len(elements))
     if is_repeated(elements):
         return repeated(values.flat[elements[0]], len(elements))
+    if values.size == len(elements) and is_counting(elements):
+        return values.reshape(-1)
     if values.size > 4 * len(elements) and not values.flags.c_contiguous:
         return values.flat[elements]
     return values.reshape(-1).take(elements)
@@ -44,7 +43,7 @@ def times(left: Array, right: Array) -> Array:
 
 def every(count: int, row: Array | None = None, value: float = 1.0) -> Entries:
     """Return entries that select each of `count` elements, into a row each or the given rows."""
-    elements = np.arange(count)
+    elements = counting(count)
     return Entries(elements if row is None else row, elements, repeated(value, count))
 
 
@@ -70,7 +69,7 @@ def copies(entries: Entries, counts: Array | int) -> Entries:
     """Return each entry as many times as `counts` says."""
     total = counts * len(entries.row) if isinstance(counts, int) else int(counts.sum())
     require_memory(
-        10 * total,
+        24 * total,
         f"Writing out the model's {total:,} dependencies",
         "Its terms mix too many latents for an exact solution; `pm.sample` does not store them.",
     )
@@ -89,7 +88,7 @@ def spans(starts: Array, counts: Array) -> Array:
 
 def distinct(*keys: Array) -> tuple[Array, Array]:
     """Return where each distinct combination of keys first stands, and each one's number."""
-    varying = [key for key in keys if not is_repeated(key)]
+    varying = _packed([key for key in keys if not is_repeated(key)])
     if not varying:
         return np.zeros(min(1, len(keys[0])), int), repeated(0, len(keys[0]))
     order = np.lexsort(varying[::-1])
@@ -98,15 +97,32 @@ def distinct(*keys: Array) -> tuple[Array, Array]:
     for key in varying:
         in_order = key[order]
         new[1:] |= in_order[1:] != in_order[:-1]
+    if new.all():
+        return counting(len(order)), counting(len(order))
     numbers = np.empty(len(order), int)
     numbers[order] = np.cumsum(new) - 1
     return order[new], numbers
+
+
+def _packed(keys: list[Array]) -> list[Array]:
+    """Return integer keys as a single one where they fit, which sorts much faster."""
+    if len(keys) < 2 or not len(keys[0]) or any(key.dtype.kind != "i" for key in keys):
+        return keys
+    spreads = [int(key.max()) - int(key.min()) + 1 for key in keys]
+    if prod(spreads) > 2**61:
+        return keys
+    packed = keys[0] - keys[0].min()
+    for key, spread in zip(keys[1:], spreads[1:]):
+        packed = packed * spread + key
+    return [packed]
 
 
 def coalesced(entries: Entries) -> Entries:
     """Return the same matrix with repeats added up and zeros dropped."""
     keys = [key for key in (entries.row, entries.column, entries.coefficient) if key is not None]
     first, numbers = distinct(*keys)
+    if len(first) == len(numbers):
+        return nonzero(entries)
     if len(first) == 1:
         totals = entries.value.sum(keepdims=True)
     else:

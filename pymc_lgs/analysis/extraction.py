@@ -8,13 +8,14 @@ import numpy as np
 from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
 from pymc_lgs.analysis.coefficients import Coefficients
 from pymc_lgs.analysis.elimination import Substitution, as_tree, eliminate
-from pymc_lgs.analysis.entries import coalesced, every, is_repeated, repeated, where
+from pymc_lgs.analysis.entries import coalesced, every, shifted, where
 from pymc_lgs.analysis.lowering import Columns, Lowering, Product
 from pymc_lgs.analysis.lowering_rules import stride_of, summands
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.scan import State
+from pymc_lgs.indices import counting, is_repeated, repeated
 from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 
@@ -92,7 +93,7 @@ class Extraction:
 
         def side(factor: Callable[[Product], tuple[Node, Array]]) -> Form:
             demands = [
-                (node, Entries(np.arange(a, b), elements, repeated(1.0, b - a)))
+                (node, Entries(shifted(counting(b - a), a), elements, repeated(1.0, b - a)))
                 for (node, elements), a, b in zip(map(factor, products), ends, ends[1:])
             ]
             return Lowering(self._columns, self.table, int(ends[-1])).run(demands)
@@ -111,7 +112,7 @@ class Extraction:
         while waiting := list(columns.starts)[len(self._latents) + len(self.implied) :]:
             for node in waiting:
                 self.implied.append(node)
-                own = columns.starts[node] + np.arange(node.size)
+                own = shifted(counting(node.size), columns.starts[node])
                 pieces.append(Entries(own, own, repeated(1.0, node.size)))
                 (sums if isinstance(node.op, ops.Reduce) else pieces).append(
                     self._definition(node, own)

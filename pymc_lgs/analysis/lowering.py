@@ -14,14 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.analysis.coefficients import SMALL, Coefficients, Scaled, broadcast_from
-from pymc_lgs.analysis.entries import coalesced, is_repeated, repeated
+from pymc_lgs.analysis.entries import coalesced, shifted
 from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.linalg import MatMul
 from pymc_lgs.graph.node import FLOAT, Node, Op
 from pymc_lgs.graph.ops import Linear, Move, Reduce, Reshape
+from pymc_lgs.indices import counting, is_repeated, repeated
 from pymc_lgs.solvers.parametric.form import CONSTANT, DenseProduct, Entries, Form
 
 _GROWTHS_BEFORE_COALESCING = 3
+_TALL = 2**15
 
 
 class UnplannedError(Exception):
@@ -147,12 +149,23 @@ class Lowering:
         """Add the demand's values to their rows."""
         entries = demand._replace(column=repeated(CONSTANT, len(demand.row)))
         if len(entries.row):
-            self._arrived.append(coalesced(entries) if self.total else entries)
+            self._arrive(coalesced(entries) if self.total else entries)
 
     def add_columns(self, node: Node, demand: Entries) -> None:
         """Meet a demand with the node's own columns."""
         start = self.columns.start(node)
-        self._arrived.append(demand._replace(column=demand.column + start) if start else demand)
+        self._arrive(demand._replace(column=shifted(demand.column, start)))
+
+    def _arrive(self, entries: Entries) -> None:
+        row, column, value, ids = entries
+        tall = self.dense and len(row) == self.rows >= _TALL
+        if not (tall and is_repeated(column) and (ids is None or is_repeated(ids))):
+            self._arrived.append(entries)
+            return
+        # A whole column of a tall form is a dense matrix already, and needs no indices.
+        inner = Entries(np.zeros(1, int), column[:1], np.ones(1), ids if ids is None else ids[:1])
+        select = Entries(row, counting(len(row)), repeated(1.0, len(row)))
+        self.dense_products.append(DenseProduct(select, value[:, None], Form(1, inner)))
 
     def nested(self, node: Node, demand: Entries, rows: int) -> Form:
         """Return the form of one demand on an affine node."""

@@ -3,13 +3,14 @@
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.analysis.entries import copies, distinct, every, is_repeated, repeated, where
+from pymc_lgs.analysis.entries import copies, distinct, every, where
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.analysis.lowering_rules import through_sparse
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node
+from pymc_lgs.indices import is_repeated, repeated
 from pymc_lgs.solvers.parametric.form import CoefficientMatrix, DenseProduct, Entries
 
 _LARGE_MATRIX = 100

@@ -5,7 +5,7 @@ import pytensor.scalar as ps
 from scipy import sparse
 
 from pymc_lgs.analysis.coefficients import Scaled, broadcast_from
-from pymc_lgs.analysis.entries import copies, pick, repeated, select, spans, times, where
+from pymc_lgs.analysis.entries import copies, pick, select, shifted, spans, times, where
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
@@ -13,6 +13,7 @@ from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Op
 from pymc_lgs.graph.scan import Loop, State
+from pymc_lgs.indices import counting, repeated
 from pymc_lgs.solvers.parametric.form import Entries
 
 _LONG_SUM = 256
@@ -35,10 +36,7 @@ def _(op: ops.Move, node: Node, demand: Entries, lowering: Lowering) -> None:
         cuts = np.searchsorted(source[order], np.arange(first + 1, last + 1))
         groups = {k: select(moved, part) for k, part in enumerate(np.split(order, cuts), first)}
     for k, group in groups.items():
-        start = op.starts[k]
-        lowering.ask(
-            node.inputs[k], group._replace(column=group.column - start) if start else group
-        )
+        lowering.ask(node.inputs[k], group._replace(column=shifted(group.column, -op.starts[k])))
 
 
 @lower.register
@@ -71,7 +69,10 @@ def _(op: ops.Reduce, node: Node, demand: Entries, lowering: Lowering) -> None:
 def summands(node: Node, demand: Entries) -> Entries:
     """Return the demand on the operand of a sum."""
     [operand], axes = node.inputs, node.op.axes
-    terms = np.arange(operand.size).reshape(operand.shape)
+    terms = counting(operand.size)
+    if node.size == len(demand.row) == 1:
+        return copies(demand, operand.size)._replace(column=terms)
+    terms = terms.reshape(operand.shape)
     terms = np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(node.size, -1)
     return copies(demand, terms.shape[1])._replace(column=terms[demand.column].ravel())
 

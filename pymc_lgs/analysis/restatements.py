@@ -67,11 +67,13 @@ def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
         return None
     mean, cov = parameters
     root = linalg.cholesky(cov)
+    if not root.sources and np.isnan(_diagonal(constant(root))).any():
+        raise ValueError("its covariance is not positive semi-definite")
     if shape[-1] < _KERNEL_SIZE:
         # A small covariance that inverts well keeps a chain of such variables sparse.
         if cov.sources:
             return None
-        pivots, variances = (np.diagonal(constant(node), 0, -2, -1) for node in (root, cov))
+        pivots, variances = (_diagonal(constant(node)) for node in (root, cov))
         if (pivots**2 > 1e-6 * variances).all():
             return None
     free = tracer.input(rv.name, shape)

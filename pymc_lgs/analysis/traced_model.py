@@ -58,6 +58,10 @@ def reading(name: str) -> Iterator[None]:
         yield
     except UntraceableError as error:
         raise UnreadableModelError(name, str(error)) from None
+    except (NotImplementedError, TypeError) as error:
+        raise UnreadableModelError(
+            name, f"an operation in it could not be read ({error})"
+        ) from None
     except (ValueError, IndexError, AssertionError) as error:
         raise ValueError(f"'{name}' is not valid: {error}.") from error
 
@@ -158,7 +162,7 @@ class TracedModel:
             )
 
     def _bind_free(self, rv: Any) -> None:
-        tracer, name, shape = self.tracer, rv.name, self._shape(rv)
+        tracer, name, shape = self.tracer, rv.name, self.shape(rv)
         transform = self.model.rvs_to_transforms.get(rv)
         if axes := restatements.zero_sum_axes(rv, transform):
             free, value, jacobian = restatements.zero_sum(name, shape, axes, tracer)
@@ -183,7 +187,8 @@ class TracedModel:
         value = tracer.nodes[rv] = Node(Label(), [value], value.shape, value.dtype)
         self.variables[name] = Variable(rv, free, value, transform)
 
-    def _shape(self, rv: Any) -> Shape:
+    def shape(self, rv: Any) -> Shape:
+        """Return the shape of a random variable whose parents have been read."""
         if None not in rv.type.shape:
             return rv.type.shape
         parameters = {variable: self.tracer(variable) for variable in rv.owner.inputs}

@@ -9,8 +9,8 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import FLOAT, Node, Op, literal
+from pymc_lgs.graph.evaluate import constant, folded
+from pymc_lgs.graph.node import FLOAT, Node, Op
 
 # PyTensor names a NumPy function for most scalar operations. These have none.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -65,19 +65,20 @@ def elementwise(scalar: Any, *inputs: Node, dtype: np.dtype = FLOAT) -> Node:
         if (simpler := _simplified(op.name, *inputs)) is not None:
             return simpler
     shapes = {node.shape for node in inputs}
-    return Node(
-        op, inputs, shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes), dtype
-    )
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return folded(Node(op, inputs, shape, dtype))
 
 
 def cast(node: Node, dtype: np.dtype) -> Node:
     """Return the node with another type."""
     if node.dtype == dtype:
         return node
-    if node.value is not None and node.size == 1:
-        return literal(node.value.astype(dtype))
-    scalar = ps.Cast(ps.get_scalar_type(dtype.name))
-    return Node(_operation(scalar, dtype), [node], node.shape, dtype)
+    return folded(Node(_cast_to(dtype), [node], node.shape, dtype))
+
+
+@cache
+def _cast_to(dtype: np.dtype) -> Elementwise:
+    return Elementwise(ps.Cast(ps.get_scalar_type(dtype.name)), dtype)
 
 
 def named(node: Node, name: str) -> bool:

@@ -11,6 +11,7 @@ from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.solvers import blas
 
 _CACHE_ELEMENTS = 2**15
+_FOLD_ELEMENTS = 16
 _FUSE_ELEMENTS = 2**12
 _KEEP_ELEMENTS = 2**10
 _THREADED_PIECES = 16
@@ -18,13 +19,27 @@ _THREADED_PIECES = 16
 
 def constant(node: Node) -> Any:
     """Return the value of a node that depends on no input."""
-    if node.value is None:
+    if node.value is None and all(isinstance(n.value, np.ndarray) for n in node.inputs):
+        with np.errstate(all="ignore"):
+            node.value = _only_member(node.op.run(*[n.value[None] for n in node.inputs]))
+    elif node.value is None:
         order = ordered([node], lambda n: n.inputs if n.value is None else ())
         # Large intermediates are dropped as soon as they are used; small ones may be asked again.
         kept = [n for n in order if n.value is None and (n.size <= _KEEP_ELEMENTS or n is node)]
         for n, batch in zip(kept, Plan(kept, (), known=lambda n: n.value is not None)()):
-            n.value = batch[0, ...] if isinstance(batch, np.ndarray) else batch[0]
+            n.value = _only_member(batch)
     return node.value
+
+
+def folded(node: Node) -> Node:
+    """Return the node, evaluated at once if it is a constant that costs next to nothing."""
+    if node.size <= _FOLD_ELEMENTS and all(n.value is not None for n in node.inputs):
+        constant(node)
+    return node
+
+
+def _only_member(batch: Any) -> Any:
+    return batch[0, ...] if isinstance(batch, np.ndarray) else batch[0]
 
 
 class Plan:
@@ -34,10 +49,10 @@ class Plan:
 
     Attributes
     ----------
-    work : int
-        The number of elements computed for each member of a batch.
+    work : float
+        The cost of each member of a batch, in units of one elementwise operation.
     width : int
-        The number of those that are stored.
+        The number of elements that are stored for each member.
     """
 
     def __init__(
@@ -51,7 +66,7 @@ class Plan:
         order = ordered(outputs, lambda n: () if n in given or known(n) else n.inputs)
         self._constants = {n: _batch_of_one(n) for n in order if n not in given and known(n)}
         computed = [n for n in order if n not in given and n not in self._constants]
-        self.work = sum(node.size for node in computed)
+        self.work = sum(node.op.work(node) for node in computed)
 
         steps = _fused(computed, set(outputs))
         self.width = sum(node.size for node, *_ in steps)

@@ -48,6 +48,10 @@ class Cholesky(Op):
     name = "cholesky"
     any_leading_axes = True
 
+    def work(self, node: Node) -> float:
+        """LAPACK does some tens of operations in the time of one pass over an element."""
+        return node.size * (1 + node.shape[-1] / 50)
+
     def run(self, value: Array) -> Array:
         """Factor each member."""
         if value.shape[-1] < _LOOP_FROM:

@@ -33,6 +33,10 @@ class Op(ABC):
     pointwise: ClassVar[bool] = False
     """Whether each element of the result needs only the same element of each input."""
 
+    def work(self, node: "Node") -> float:
+        """Return the cost of one member of a batch, in units of one elementwise operation."""
+        return node.size
+
     @abstractmethod
     def run(self, *values: Any) -> Any:
         """Compute a batch. An input that is the same throughout has a batch of length 1."""

@@ -13,8 +13,9 @@ from scipy import sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import cast, elementwise
-from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, literal, widened
+from pymc_lgs.indices import counting
 
 
 @dataclass(eq=False)
@@ -76,7 +77,11 @@ class Move(Op):
     def positions(self) -> Array:
         """Where each element comes from: the operation, run on arrays of positions."""
         spans = zip(self.starts, self.starts[1:], self.shapes)
-        return np.asarray(self.function(*(np.arange(a, b).reshape(s) for a, b, s in spans)))
+        return np.asarray(
+            self.function(
+                *((np.arange(a, b) if a else counting(b)).reshape(s) for a, b, s in spans)
+            )
+        )
 
     def run(self, *values: Array) -> Array:
         """Gather each member's elements."""
@@ -183,6 +188,10 @@ class Opaque(Op):
     def __post_init__(self) -> None:
         self.name = type(self.apply.op).__name__
 
+    def work(self, node: Node) -> float:
+        """Count the call from Python too."""
+        return node.size + 20_000
+
     def run(self, *values: Any) -> Any:
         """Perform the operation on each member."""
         count = max(map(len, values), default=1)
@@ -227,9 +236,7 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
     reshaped = Node(Reshape(shape), [node], shape, node.dtype)
     if reshaped.size != node.size:
         raise ValueError(f"an array of shape {node.shape} cannot take the shape {shape}")
-    if isinstance(node.value, np.ndarray) and node.size == 1:
-        reshaped.value = node.value.reshape(shape)
-    return reshaped
+    return folded(reshaped)
 
 
 def padded(node: Node, ndim: int) -> Node:
@@ -277,7 +284,7 @@ def reduced(
     if not from_end:
         return cast(node, dtype)
     shape = [n for axis, n in enumerate(node.shape, -node.ndim) if axis not in from_end]
-    return Node(Reduce(scalar, from_end, dtype), [node], shape, dtype)
+    return folded(Node(Reduce(scalar, from_end, dtype), [node], shape, dtype))
 
 
 def checked(value: Node, message: str, otherwise: float, *conditions: Node) -> Node:

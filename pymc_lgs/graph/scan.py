@@ -80,7 +80,8 @@ class Recurrence:
         return move(itemgetter(slice(start, start + self.steps)), node)
 
     @cached_property
-    def _body(self) -> Plan:
+    def body(self) -> Plan:
+        """One step."""
         return Plan(self.body_outputs, [*self.body_inputs, *self._varying])
 
     @property
@@ -102,7 +103,7 @@ class Recurrence:
             rows = [given[sequence][:, step] for sequence in self.sequences]
             for out, taps, depth in zip(outs, self.taps, depths):
                 rows += [out[:, step + depth + tap] for tap in taps]
-            for out, depth, row in zip(outs, depths, self._body(*rows, *varying)):
+            for out, depth, row in zip(outs, depths, self.body(*rows, *varying)):
                 out[:, step + depth] = row
         return outs
 
@@ -123,6 +124,10 @@ class Loop(Op):
     output: int
     restate: Any
     name = "scan"
+
+    def work(self, node: Node) -> float:
+        """Count Python's overhead at each step too, spread over a typical batch."""
+        return self.recurrence.steps * (self.recurrence.body.work + 200)
 
     def run(self, *values: Array) -> Array:
         """Run the loop."""

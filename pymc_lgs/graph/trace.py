@@ -36,6 +36,12 @@ class Tracer:
         self._root: Tracer = self if outer is None else outer._root
         self._bits: Iterator[int] = count(1) if outer is None else outer._bits
 
+    def sibling(self) -> "Tracer":
+        """Return an empty tracer whose nodes can be combined with this one's."""
+        other = Tracer()
+        other._bits = self._bits
+        return other
+
     def new_bit(self) -> int:
         """Return a source bit that nothing else has."""
         return 1 << next(self._bits)

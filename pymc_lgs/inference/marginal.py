@@ -15,6 +15,7 @@ from pymc_lgs.samplers.modes import find_mode
 from pymc_lgs.samplers.target import Mode, Target
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.parametric.choose import integrator
+from pymc_lgs.solvers.parametric.integrator import Integrator
 
 _SECONDS_PER_ELEMENT = 1e-9
 
@@ -43,7 +44,8 @@ class Marginal:
         return cls(Conditional.of(model))
 
     def _centre(self, coefficients: Array) -> None:
-        self.integrator = integrator(self.conditional.family, coefficients)
+        family = self.conditional.family
+        self.integrator = integrator(family, coefficients) if family.size else _Nothing()
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
@@ -141,3 +143,19 @@ class Marginal:
         for z, needed in self.completed(given, count, recorder.needs, recorder.width, rng):
             recorder.record(z, needed)
             progress(recorder.filled)
+
+
+class _Nothing(Integrator):
+    """The integral over no latents."""
+
+    cost = gradient_cost = 0.0
+    method = "none"
+
+    def log_normalizer(self, coefficients: Array) -> Array:
+        return np.zeros(len(coefficients))
+
+    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
+        return np.empty((repeats.sum(), 0))
+
+    def gradient(self, coefficients: Array) -> tuple[float, Array]:
+        return 0.0, np.zeros_like(coefficients)

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.indices import counting, is_counting, is_repeated, repeated
 from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.problem import AffineMap
 
@@ -47,7 +48,7 @@ class Entries(NamedTuple):
 
     def coefficient_ids(self) -> Array:
         """Return `coefficient` as an array in every case."""
-        return np.zeros(len(self.row), int) if self.coefficient is None else self.coefficient
+        return repeated(0, len(self.row)) if self.coefficient is None else self.coefficient
 
     def take(self, which: Array) -> "Entries":
         """Return the entries that a mask or an array of positions selects."""
@@ -93,16 +94,17 @@ class Form:
         """Return the numeric map, over `size` latents, for one vector of coefficients."""
         row, column, _, _ = self.entries
         value = self.entries.values_at(coefficients)
-        constant = column == CONSTANT
-        offset = np.bincount(row[constant], value[constant], self.rows).astype(float, copy=False)
-        latent = ~constant
-        parts = _parts(row[latent], column[latent], value[latent], (self.rows, size))
+        offset = np.zeros(self.rows)
+        if (constant := column == CONSTANT).any():
+            offset = np.bincount(row[constant], value[constant], self.rows)
+            row, column, value = (array[~constant] for array in (row, column, value))
+        parts = _parts(row, column, value, (self.rows, size))
         for select, matrix, inner in self.products:
             dense = matrix.at(coefficients) if isinstance(matrix, CoefficientMatrix) else matrix
             dense = _selected(select, coefficients, dense, self.rows)
             inner_map, inner_offset = inner.at(coefficients, size)
             if inner_offset.any():
-                offset += dense @ inner_offset
+                offset += dense[:, 0] * inner_offset if inner.rows == 1 else dense @ inner_offset
             for values, mixing in inner_map.parts:
                 if sparse.issparse(values):
                     parts.append(Part(dense, values if mixing is None else values @ mixing))
@@ -126,7 +128,11 @@ def _parts(row: Array, column: Array, value: Array, shape: tuple[int, int]) -> l
                 Part(panel.reshape(width, rows).T, sparse.csr_array(places, (width, size)))
             )
             row, column, value = row[~inside], column[~inside], value[~inside]
-    if len(row):
+    if len(row) == rows and is_counting(row):
+        parts.append(
+            Part(sparse.csr_array((np.array(value), np.array(column), np.arange(rows + 1)), shape))
+        )
+    elif len(row):
         parts.append(Part(sparse.csr_array((value, (row, column)), shape)))
     return parts
 
@@ -134,8 +140,13 @@ def _parts(row: Array, column: Array, value: Array, shape: tuple[int, int]) -> l
 def _selected(select: Entries, coefficients: Array, matrix: Array, rows: int) -> Array:
     """Return ``select @ matrix``, which is `matrix` itself where `select` is the identity."""
     value = select.values_at(coefficients)
-    if len(value) == rows == len(matrix) and (value == 1).all():
-        every = np.arange(rows)
-        if np.array_equal(select.row, every) and np.array_equal(select.column, every):
+    if (
+        len(value) == rows == len(matrix)
+        and (value[: 1 if is_repeated(value) else None] == 1).all()
+    ):
+        every = counting(rows)
+        if all(
+            side is every or np.array_equal(side, every) for side in (select.row, select.column)
+        ):
             return matrix
     return sparse.csr_array((value, (select.row, select.column)), (rows, len(matrix))) @ matrix

@@ -1,0 +1,225 @@
+"""Sampling with unknown scales, against quadrature and by simulation-based calibration."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import special, stats
+
+import pymc_lgs as lgs
+from pymc_lgs.inference import draws as draws_module
+from pymc_lgs.inference import sample as sample_module
+from pymc_lgs.samplers.target import SamplerFailed
+
+EFFECT = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+ERROR = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+QUIET = {"progressbar": False, "random_seed": 1}
+
+
+def schools(unit=1.0):
+    with pm.Model(coords={"school": list("ABCDEFGH")}) as model:
+        mu, tau = pm.Normal("mu", 0, 5 * unit), pm.HalfCauchy("tau", 5 * unit)
+        theta = pm.Normal("theta", mu, tau, dims="school")
+        pm.Normal("y", theta, ERROR * unit, observed=EFFECT * unit, dims="school")
+    return model
+
+
+def quadrature(grid, log_prior, cov, y, gain):
+    """Return the evidence and the posterior means of the hyperparameter and of one latent."""
+    logs = log_prior + [stats.multivariate_normal(cov=cov(value)).logpdf(y) for value in grid]
+    means = [gain(value) @ np.linalg.solve(cov(value), y) for value in grid]
+    weights = special.softmax(logs)
+    return special.logsumexp(logs), weights @ grid, weights @ means
+
+
+@pytest.fixture(scope="module")
+def schools_answer():
+    tau = np.exp(np.arange(-14, 8, 0.05))
+    prior = stats.halfcauchy(scale=5).logpdf(tau) + np.log(0.05 * tau)
+    return quadrature(
+        tau,
+        prior,
+        lambda t: 25 + np.diag(ERROR**2 + t**2),
+        EFFECT,
+        lambda t: 25 + t**2 * np.eye(8)[0],
+    )
+
+
+def assert_mean(draws, expected):
+    assert abs(draws.mean() - expected) < 4 * az.mcse(draws.values)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0, 2e4])
+def test_schools_at_any_scale(unit, schools_answer):
+    evidence, tau, theta = schools_answer
+    idata = lgs.sample(model=schools(unit), **QUIET)
+    assert idata.posterior.attrs["route"] == "independence"
+    assert_mean(idata.posterior.tau / unit, tau)
+    assert_mean(idata.posterior.theta.sel(school="A") / unit, theta)
+    assert az.ess(idata).to_dataset().min().to_dataarray().min() > 1000
+    found = lgs.evidence(schools(unit))
+    assert abs(found.log_evidence + 8 * np.log(unit) - evidence) < min(0.05, 4 * found.error)
+
+
+def test_both_modes_of_a_product():
+    y = np.array([4.1, -3.2, 5.0])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", 0.3) * pm.Normal("z", shape=3), 0.1, observed=y)
+    a = np.arange(-8, 8, 0.01)
+    prior = stats.norm(0.3).logpdf(a) + np.log(0.01)
+    evidence, *means = quadrature(
+        a, prior, lambda a: (a**2 + 0.01) * np.eye(3), y, lambda a: a * np.eye(3)[0]
+    )
+    draws = lgs.sample(model=model, **QUIET).posterior
+    assert_mean(draws.a, means[0])
+    assert_mean(draws.z[..., 0], means[1])
+    assert lgs.evidence(model).log_evidence == pytest.approx(evidence, abs=0.05)
+
+
+def test_discrete_changepoint():
+    time = np.arange(60)
+    y = np.random.default_rng(0).normal(1.0 * (time >= 25))
+    with pm.Model() as model:
+        when, levels = pm.DiscreteUniform("when", 1, 59), pm.Normal("levels", shape=2)
+        pm.Normal("y", pm.math.switch(time < when, levels[0], levels[1]), observed=y)
+    evidence, *means = quadrature(
+        time[1:],
+        np.full(59, -np.log(59)),
+        lambda k: np.equal.outer(time < k, time < k) + np.eye(60),
+        y,
+        lambda k: 1.0 * (time < k),
+    )
+    draws = lgs.sample(model=model, **QUIET).posterior
+    assert draws.when.dtype.kind == "i"
+    assert_mean(draws.when, means[0])
+    assert_mean(draws.levels[..., 0], means[1])
+    assert lgs.evidence(model).log_evidence == pytest.approx(evidence, abs=0.05)
+
+
+def test_evidence_with_nothing_to_integrate():
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=3)
+    assert lgs.evidence(model).log_evidence == pytest.approx(
+        stats.nbinom(2, 0.5).logpmf(3), abs=0.05
+    )
+
+
+def test_icar_with_a_random_scale_has_no_evidence():
+    with pm.Model() as model:
+        field = pm.ICAR("u", 1 - np.eye(3, dtype=int), sigma=pm.HalfNormal("s"))
+        pm.Normal("y", field, observed=np.zeros(3))
+    with pytest.raises(ValueError, match="'u'"):
+        lgs.evidence(model)
+
+
+def test_arguments():
+    model = schools()
+    first, second = (
+        lgs.sample(50, chains=2, tune=9, target_accept=0.9, model=model, **QUIET) for _ in "12"
+    )
+    xr.testing.assert_equal(first, second)
+    assert first.posterior.theta.shape == (2, 50, 8)
+    assert list(lgs.sample(5, model=model, var_names=["theta"]).posterior) == ["theta"]
+    with pytest.raises(TypeError, match="sede"):
+        lgs.sample(model=model, sede=1)
+    with pytest.raises(ValueError, match="draws"):
+        lgs.sample(0, model=model)
+    with pytest.raises(ValueError, match="gamma"):
+        lgs.sample(model=model, var_names=["gamma"])
+
+
+def test_interrupt_returns_the_finished_chains(monkeypatch):
+    record = draws_module.Recorder.record
+
+    def interrupted(self, *arguments):
+        if self.filled > 2500:
+            raise KeyboardInterrupt
+        record(self, *arguments)
+
+    monkeypatch.setattr(draws_module, "_CHUNK_ELEMENTS", 4000)
+    whole = lgs.sample(model=schools(), **QUIET)
+    monkeypatch.setattr(draws_module.Recorder, "record", interrupted)
+    with pytest.warns(UserWarning, match="Interrupted"):
+        part = lgs.sample(model=schools(), **QUIET)
+    xr.testing.assert_equal(part.posterior.theta, whole.posterior.theta[:2])
+
+
+def test_recover_draws_the_latents_given_a_trace(schools_answer):
+    model = schools()
+    trace = lgs.sample(model=model, var_names=["tau"], **QUIET)
+    idata = lgs.recover(trace, model, random_seed=1)
+    assert list(trace.posterior) == ["tau"]
+    xr.testing.assert_equal(idata.posterior.tau, trace.posterior.tau)
+    assert_mean(idata.posterior.theta.sel(school="A"), schools_answer[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["pymc", "nutpie"])
+def test_the_marginal_model_samples(sampler, schools_answer):
+    model = schools()
+    trace = pm.sample(model=lgs.marginalize(model), nuts_sampler=sampler, chains=2, **QUIET)
+    draws = lgs.recover(trace, model, random_seed=1).posterior
+    assert_mean(draws.tau, schools_answer[1])
+    assert_mean(draws.theta.sel(school="A"), schools_answer[2])
+
+
+@pytest.mark.slow
+def test_find_map_on_the_marginal_model_is_reml():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("m"), pm.HalfFlat("s"), observed=EFFECT)
+    found = pm.find_MAP(model=lgs.marginalize(model), progressbar=False)
+    assert found["s"] == pytest.approx(EFFECT.std(ddof=1), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_failed_check_changes_the_route(monkeypatch, schools_answer):
+    def fail(*arguments):
+        raise SamplerFailed("for the test")
+
+    monkeypatch.setattr(sample_module.independence, "sample", fail)
+    draws = lgs.sample(model=schools(), **QUIET).posterior
+    assert draws.attrs["route"] == "marginal NUTS"
+    assert_mean(draws.theta.sel(school="A"), schools_answer[2])
+
+
+@pytest.mark.slow
+def test_nothing_to_integrate_goes_to_pymc():
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=3)
+    draws = lgs.sample(model=model, **QUIET).posterior
+    assert draws.attrs["route"] == "pm.sample"
+    assert_mean(draws.rate, 2.5)
+
+
+GROUP, SLOPE = np.arange(24) % 6, np.cos(np.arange(24.0))
+FAMILIES = {
+    "regression": (np.column_stack([np.ones(24), SLOPE]), lambda s: pm.Normal("z", 0, s, shape=2)),
+    "multilevel": (np.eye(6)[GROUP], lambda s: s * pm.Normal("z", shape=6)),
+    "walk": (
+        np.eye(24),
+        lambda s: pm.GaussianRandomWalk("z", 0, s, init_dist=pm.Normal.dist(0, s), shape=24),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_simulation_based_calibration(family):
+    design, prior = FAMILIES[family]
+    with pm.Model() as model:
+        effects = pm.Deterministic("effects", prior(pm.HalfNormal("s")))
+        pm.Normal("y", design @ effects, pm.HalfNormal("sigma"), observed=pm.Data("data", SLOPE))
+    rng, ranks = np.random.default_rng(0), []
+    for _ in range(300):
+        s, sigma = abs(rng.normal(size=2))
+        effects = rng.normal(0, s, design.shape[1])
+        effects = effects.cumsum() if family == "walk" else effects
+        pm.set_data({"data": rng.normal(design @ effects, sigma)}, model=model)
+        draws = lgs.sample(396, chains=1, model=model, random_seed=rng).posterior.isel(
+            draw=slice(0, None, 4)
+        )
+        truths = [(draws.s, s), (draws.sigma, sigma), (draws.effects[..., -1], effects[-1])]
+        ranks.append([int((found < truth).sum()) for found, truth in truths])
+    for column in np.transpose(ranks):
+        assert stats.chisquare(np.bincount(column // 10, minlength=10)).pvalue > 0.001
