@@ -13,7 +13,7 @@ from pymc_lgs.solvers.factor import CANCELLATION, BreakdownError, Factor
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.sparse_precision import LowRank, SparseMatrix
 
-# Rounding in the update's basis enters variances squared, so this leaves them over ten digits.
+# Rounding that leaves the update's span enters variances squared, so this leaves ten digits.
 _STIFFEST = 1e20
 
 
@@ -58,6 +58,24 @@ def _pins(matrix: SparseMatrix, update: LowRank) -> Array:
     return pins
 
 
+def _is_resolved(small: Factor, upper: Array, inner: Array) -> bool:
+    """Say whether ``I + upper @ inner @ upper.T`` keeps eight digits through its rounding."""
+    magnitude = 1 + np.einsum("ij,ij->i", np.abs(upper) @ np.abs(inner), np.abs(upper))
+    # Each of the update's rows was rounded as a whole. That matters if they are nearly dependent,
+    # in proportion to a row's length times its pull on the latents.
+    roots = small.whiten(upper)
+    pulls = small.colour(roots)
+    lengths, sds, pull, gain = (
+        np.linalg.norm(columns, axis=0) for columns in (upper, roots, pulls, pulls @ inner)
+    )
+    return bool(
+        magnitude.max() < _STIFFEST
+        and magnitude @ small.inverse_diagonal < CANCELLATION
+        and (lengths * gain < CANCELLATION).all()
+        and (lengths * pull <= CANCELLATION * sds**2).all()
+    )
+
+
 class UpdatedFactor(Factor):
     """The factor of ``base + update``, by Woodbury's identity in an orthonormal basis.
 
@@ -78,9 +96,7 @@ class UpdatedFactor(Factor):
         )
         inner, identity = update.inner[np.ix_(order, order)], np.eye(len(upper))
         self._small = DenseFactor.cholesky(identity + upper @ inner @ upper.T)
-        magnitude = 1 + np.einsum("ij,ij->i", np.abs(upper) @ np.abs(inner), np.abs(upper))
-        inflation = magnitude @ self._small.inverse_diagonal
-        if not (inflation < CANCELLATION and magnitude.max() < _STIFFEST):
+        if not _is_resolved(self._small, upper, inner):
             raise BreakdownError
         self.log_determinant = base.log_determinant + self._small.log_determinant
 

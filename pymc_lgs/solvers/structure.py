@@ -67,10 +67,10 @@ class Structure(NamedTuple):
             starts, adjacent.copy(), postponed, most, steps=steps
         )
         if estimate > most:
-            _require_factor_memory(size, estimate, available)
+            _require_factor_memory("Even a part of the", size, estimate, available)
         rank, supernode, first, below = _group(starts, adjacent, order, first, steps=steps)
         width = np.diff(first)
-        _require_factor_memory(size, ((width + below) * width).sum(), available)
+        _require_factor_memory("The", size, ((width + below) * width).sum(), available)
         row_start, value_start = _starts(width + below), _starts((width + below) * width)
         rows = _list_rows(starts, adjacent, rank, supernode, row_start, steps=steps)
         return cls(rank, supernode, first, row_start, value_start, rows)
@@ -103,10 +103,10 @@ class Structure(NamedTuple):
         return moved
 
 
-def _require_factor_memory(size: int, entries: float, available: int) -> None:
+def _require_factor_memory(share: str, size: int, entries: float, available: int) -> None:
     require_memory(
         _COPIES * entries,
-        f"The Cholesky factor of {size:,} latents, which fills in heavily,",
+        f"{share} Cholesky factor of {size:,} latents, which fills in heavily,",
         "Couple fewer of the latents, or sample the model with `pm.sample`.",
         available,
     )

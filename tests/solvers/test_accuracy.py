@@ -84,10 +84,11 @@ def test_wide_stays_low_rank_under_tiny_noise(intercept):
         assert_allclose(solution.variances(rows), reference.variances(rows), rtol=1e-8)
 
 
-def test_wide_rows_that_fix_single_latents():
+@pytest.mark.parametrize(("gap", "sd"), [(1.0, 1e-6), (1e-8, 1e-8)])
+def test_wide_rows_that_differ_in_one_latent(gap, sd):
     rows = np.random.default_rng(0).normal(size=(6, 300))
-    rows[0] = rows[1] + np.eye(300)[0]
-    stated = problem(normal(models.eye(300)), normal(rows, np.arange(6), 1e-6))
+    rows[0] = rows[1] + gap * np.eye(300)[0]
+    stated = problem(normal(models.eye(300)), normal(rows, np.arange(6), sd))
     every, reference = LinearMap.identity(300), choose.by_extended_cholesky(stated)
     assert_allclose(solve(stated).variances(every), reference.variances(every), rtol=1e-8)
 
@@ -195,6 +196,13 @@ def test_unidentified_variables_are_named(name):
 def test_improper_field_is_refused(side):
     with pytest.raises(UnidentifiedError):
         solve(problem(normal(models.edges(side) / 3)))
+
+
+def test_improper_problem_too_large_to_examine_is_refused():
+    total = sparse.csr_array(np.r_[np.ones(20_000), 0, 0][None])
+    stated = problem(*walk_with_flat_intercepts(20_000).blocks, normal(total))
+    with pytest.raises(UnidentifiedError, match="20,002 latents takes too long"):
+        solve(stated)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

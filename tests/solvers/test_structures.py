@@ -50,10 +50,10 @@ CASES = {
     "walk with sparse covariates": (lambda: flattened(models.walk(400, 1, 0.1, 2)), BAND + BORDER),
     "trend": (lambda: models.trend(200), BAND),
     "small crossed": (lambda: models.crossed(2000, 250, 100), DENSE),
-    "crossed": (lambda: models.crossed(3000, 1700, 300, 50), SPARSE),
-    "field": (lambda: models.field(45), SPARSE),
+    "crossed": (lambda: models.crossed(1500, 400, 100, 20), SPARSE),
+    "field": (lambda: models.field(24), SPARSE),
     "field by partner": (lambda: models.field(18, by_partner=True), DENSE),
-    "icar": (lambda: models.icar(45), SPARSE + UPDATE),
+    "icar": (lambda: models.icar(24), SPARSE + UPDATE),
     "icar, dense sum": (lambda: models.icar(18, dense_sum=True), DENSE + UPDATE),
     "zero sum": (lambda: models.zero_sum(2000, 300), "diagonal" + BORDER + UPDATE),
     "small assorted": (lambda: models.assorted(30, 12), DENSE),
@@ -61,6 +61,12 @@ CASES = {
     "assorted": (lambda: models.assorted(500, 300), DENSE),
 }
 each_case = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture(autouse=True)
+def small_problems_reach_the_sparse_solver(monkeypatch):
+    monkeypatch.setattr(choose, "_NEVER_COMPILED", 500)
+    monkeypatch.setattr(choose, "_WIDEST_BAND", 10)
 
 
 @cache
@@ -105,9 +111,7 @@ def test_chosen_solver_matches_the_oracle(name):
     assert_allclose(root @ root.T, oracle.cov, atol=1e-9 * oracle.cov.max())
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if name not in ("crossed", "field", "icar")]
-)
+@each_case
 def test_every_other_solver_agrees(name):
     stated, oracle = case(name)
     solutions = [
