@@ -49,7 +49,11 @@ def eight_schools(runs, **_):
     assert in_the_neck["pm.sample"] < 0.01 < 0.02 < in_the_neck["lgs.sample"]
 
 
-QUICK = [quickstart, scalar, co2, tracking, gaussian_process, areal_field, radon]
+def bambi_model(line, grid, **_):
+    assert (np.abs(line.mean(("chain", "draw")) - 250 - 10 * grid["day"].values) < 15).all()
+
+
+QUICK = [quickstart, scalar, co2, tracking, gaussian_process, areal_field, radon, bambi_model]
 SLOW = [eight_schools]
 
 

@@ -16,6 +16,7 @@ from pymc_lgs.gaussian import Gaussian
 type Curve = tuple[Array, Array]
 
 SAMPLE_DIMS = ("chain", "draw")
+_BINS = 40
 
 
 def labelled(values: Any, name: str | None = None) -> xr.DataArray:
@@ -27,30 +28,42 @@ def labelled(values: Any, name: str | None = None) -> xr.DataArray:
 def normal_curve(mean: float, sd: float) -> Curve:
     """Return points along a normal density."""
     if sd == 0:
-        return _spike(mean)
+        return np.full(2, mean), np.arange(2.0)
     standard = np.linspace(-4, 4, 401)
     return mean + sd * standard, stats.norm.pdf(standard) / sd
 
 
 def drawn_curve(draws: Array) -> Curve:
     """Return points along the density of draws, without the far ends of a heavy tail."""
-    low, high = bulk(draws)
-    if low == high:
-        return _spike(low)
+    low, high = _bulk(draws)
+    if low == high or _are_whole(draws):
+        return histogram_curve(draws)
     inside = (low <= draws) & (draws <= high)
     grid, density, _ = az.kde(draws[inside].astype(float))
     return grid, density * inside.mean()
 
 
-def bulk(draws: Array) -> tuple[float, float]:
+def histogram_curve(draws: Array) -> Curve:
+    """Return the outline of a histogram of draws, scaled as a density."""
+    low, high = _bulk(draws)
+    if _are_whole(draws):
+        width = 1 + (high - low) // _BINS
+        edges = np.arange(np.floor(low), high + width + 0.5, width) - 0.5
+    else:
+        edges = np.histogram_bin_edges(draws, _BINS, (low, high))
+    heights = np.histogram(draws, edges)[0] / draws.size / np.diff(edges)
+    return np.repeat(edges, 2), np.pad(np.repeat(heights, 2), 1)
+
+
+def _are_whole(draws: Array) -> bool:
+    return bool((draws == np.round(draws)).all())
+
+
+def _bulk(draws: Array) -> tuple[float, float]:
     """Return the range of draws that is worth showing."""
     least, low, high, most = np.quantile(draws.astype(float), [0, 0.05, 0.95, 1])
     reach = high - low
     return (max(least, low - reach), min(most, high + reach)) if reach else (least, most)
-
-
-def _spike(position: float) -> Curve:
-    return np.full(2, position), np.arange(2.0)
 
 
 class Marginals(ABC):

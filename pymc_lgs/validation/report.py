@@ -14,7 +14,7 @@ from scipy import stats
 
 from pymc_lgs.errors import quoted
 from pymc_lgs.plots.canvas import add_shared_legend, density_panels
-from pymc_lgs.plots.marginals import bulk, drawn_curve, normal_curve
+from pymc_lgs.plots.marginals import histogram_curve, normal_curve
 from pymc_lgs.validation.elements import by_element
 from pymc_lgs.validation.sides import Sides
 
@@ -152,11 +152,11 @@ class Validation:
 
 
 def _draw_overlay(ax: Axes, sides: Sides, element: int) -> None:
-    draws = sides.sampled[element].ravel()
-    counts, edges = np.histogram(draws, bins=40, range=bulk(draws))
-    ax.stairs(counts / draws.size / np.diff(edges), edges, fill=True, alpha=0.5, label="MCMC")
+    histogram = histogram_curve(sides.sampled[element].ravel())
+    ax.fill_between(*histogram, color="C0", alpha=0.5, linewidth=0, label="MCMC")
     if sides.moments is None:
-        curve, label = drawn_curve(sides.claimed[element].ravel()), "posterior"
+        curve, label = histogram_curve(sides.claimed[element].ravel()), "posterior"
     else:
         curve, label = normal_curve(*sides.moments[element]), "exact"
     ax.plot(*curve, color="0.15", label=label)
+    ax.set_ylim(bottom=0)

@@ -51,6 +51,12 @@ def test_prior_posterior_reads_the_prior_group_and_trims_a_heavy_tail():
     np.testing.assert_allclose(density, stats.halfcauchy.pdf(x), atol=0.08)
 
 
+def test_a_discrete_variable_is_drawn_as_its_probabilities():
+    draws = tree(k=np.tile([3, 4, 4, 6], (2, 1)))
+    x, mass = lgs.plot_prior_posterior(draws, draws).axes[0].lines[1].get_data()
+    np.testing.assert_allclose(np.interp([2, 3, 4, 5, 6, 7], x, mass), [0, 0.25, 0.5, 0, 0.25, 0])
+
+
 def test_prior_posterior_says_when_it_leaves_elements_out():
     with pytest.warns(UserWarning, match="2 of 3 elements"):
         assert len(lgs.plot_prior_posterior(VAGUE, EXACT, max_panels=2).axes) == 2

@@ -40,8 +40,8 @@ def test_the_picture_overlays_the_exact_density_of_the_worst_element(result):
     assert ax.get_title().startswith(f"{NAME}[3]")
     x, density = ax.lines[0].get_data()
     np.testing.assert_allclose(density, stats.norm.pdf(x, 1))
-    heights, edges, _ = ax.patches[0].get_data()
-    assert heights @ np.diff(edges) == pytest.approx(1)
+    x, heights = ax.collections[0].get_paths()[0].vertices.T
+    assert abs(np.trapezoid(heights, x)) == pytest.approx(1)
 
 
 def test_the_picture_selects_variables():
