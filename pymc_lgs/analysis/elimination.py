@@ -5,7 +5,7 @@ make every row dense, so they are solved for ``e`` wherever that is possible.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,12 +16,16 @@ from scipy.sparse import csgraph
 from pymc_lgs.analysis.coefficients import Coefficients, Scaled
 from pymc_lgs.analysis.entries import coalesced, copies, select, spans, where
 from pymc_lgs.arrays import Array
-from pymc_lgs.errors import TooLargeError
 from pymc_lgs.indices import repeated
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 
 _MOST_ROUNDS = 32
-_MOST_FILL = 20_000_000
+_MOST_FILL = 8
+_ALWAYS_FILL = 100_000
+
+
+class FillError(Exception):
+    """The eliminated columns depend on so many others that nothing sparse is left."""
 
 
 @dataclass
@@ -31,16 +35,14 @@ class Substitution:
     table: Coefficients
     replaced: Array
     entries: Entries
+    budget: float
+    """The most entries that one rewriting may make."""
 
     @cached_property
     def _by_row(self) -> tuple[Entries, Array, Array]:
         counts = np.bincount(self.entries.row, minlength=len(self.replaced))
         order = np.argsort(self.entries.row, kind="stable")
         return select(self.entries, order), np.cumsum(counts) - counts, counts
-
-    def length_of(self, entries: Entries) -> int:
-        """Return how many entries those in eliminated columns would become."""
-        return int(self._by_row[2][entries.column].sum())
 
     def __call__(self, entries: Entries) -> Entries:
         """Rewrite entries without the eliminated columns."""
@@ -49,6 +51,8 @@ class Substitution:
             return entries
         old, (sorted_entries, starts, counts) = where(entries, hit), self._by_row
         counts = counts[old.column]
+        if counts.sum() > self.budget:
+            raise FillError
         spread = copies(old, counts)
         new = select(sorted_entries, spans(starts[old.column], counts))
         factor = Scaled(new.value, new.coefficient_ids())
@@ -76,6 +80,7 @@ def eliminate(
     Entries
         The log Jacobian of the change, as constants in row 0.
     """
+    budget = _MOST_FILL * len(equations.row) + _ALWAYS_FILL
     remaining, rounds, volumes = coalesced(equations), [], []
     for _ in range(_MOST_ROUNDS):
         if not len(remaining.row) or not len((pivots := _pivots(remaining, latents, count)).row):
@@ -94,13 +99,15 @@ def eliminate(
         volumes.append(_log_volume(pivots, table))
         remaining = where(remaining, ~solved)
 
-    substitution = _forward(remaining, count, table)
+    substitution = _forward(remaining, count, table, budget)
     for columns, entries in reversed(rounds):
         replaced = substitution.replaced.copy()
         replaced[columns] = True
-        joined = Entries.joined([substitution.entries, substitution(entries)])
-        substitution = Substitution(table, replaced, joined)
-    return substitution, Entries.joined(volumes)
+        rewritten = substitution(entries)
+        rewritten = entries if rewritten is entries else coalesced(rewritten)
+        joined = Entries.joined([substitution.entries, rewritten])
+        substitution = Substitution(table, replaced, joined, budget)
+    return replace(substitution, budget=np.inf), Entries.joined(volumes)
 
 
 def _pivots(equations: Entries, latents: int, count: int) -> Entries:
@@ -129,21 +136,15 @@ def _log_volume(pivots: Entries, table: Coefficients) -> Entries:
     )
 
 
-def _forward(equations: Entries, count: int, table: Coefficients) -> Substitution:
+def _forward(equations: Entries, count: int, table: Coefficients, budget: int) -> Substitution:
     """Solve each equation for its own column, doubling the reach until none refers to another."""
     own = equations.column == equations.row
     replaced = np.zeros(count + 1, bool)  # the last place answers for CONSTANT
     replaced[equations.row[own]] = True
     rest = where(equations, ~own)
-    substitution = Substitution(table, replaced, rest._replace(value=-rest.value))
+    substitution = Substitution(table, replaced, rest._replace(value=-rest.value), budget)
     while replaced[substitution.entries.column].any():
-        if substitution.length_of(substitution.entries) > _MOST_FILL:
-            raise TooLargeError(
-                f"A recurrence with {own.sum():,} states depends on its whole past, through more "
-                f"than {_MOST_FILL:,} terms. Give its noise a triangular loading with a shock for "
-                "each state, or solve it with `StateSpaceSystem`."
-            )
-        substitution = Substitution(table, replaced, coalesced(substitution(substitution.entries)))
+        substitution = replace(substitution, entries=coalesced(substitution(substitution.entries)))
     return substitution
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
 from pymc_lgs.analysis.coefficients import Coefficients
-from pymc_lgs.analysis.elimination import Substitution, as_tree, eliminate
+from pymc_lgs.analysis.elimination import FillError, Substitution, as_tree, eliminate
 from pymc_lgs.analysis.entries import coalesced, every, shifted, where
 from pymc_lgs.analysis.lowering import Columns, Lowering, Product
 from pymc_lgs.analysis.lowering_rules import stride_of, summands
@@ -47,11 +47,16 @@ class Extraction:
     def __init__(
         self, terms: Sequence[Node], latents: Sequence[Node], outputs: Sequence[Node] = ()
     ) -> None:
-        self.table = Coefficients()
         self._latents = list(latents)
-        self._columns = Columns(sum(node.sources for node in latents))
-        for node in latents:
-            self._columns.start(node)
+        try:
+            self._extract(terms, outputs, imply=True)
+        except FillError:
+            self._extract(terms, outputs, imply=False)
+
+    def _extract(self, terms: Sequence[Node], outputs: Sequence[Node], imply: bool) -> None:
+        latents = self._latents
+        self.table = Coefficients()
+        self._columns = Columns(latents, imply)
         self._substitution: Substitution | None = None
 
         total = Lowering(self._columns, self.table, rows=1, total=True)

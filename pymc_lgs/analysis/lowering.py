@@ -6,7 +6,7 @@ with a cotangent, until they arrive at latents and constants. Only what is asked
 """
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import NamedTuple
@@ -37,10 +37,18 @@ class Columns:
     A running sum or a scan's state is implied: in terms of its own elements a model stays sparse.
     """
 
-    latents: int
+    inputs: Sequence[Node]
+    imply: bool = True
+    """Whether recurrences may be implied. If not, they are written out as dense matrices."""
     starts: dict[Node, int] = field(default_factory=dict)
+    written_out: dict[Node, Node] = field(default_factory=dict)
     count: int = 0
     closed: bool = False
+
+    def __post_init__(self) -> None:
+        self.latents = sum(node.sources for node in self.inputs)
+        for node in self.inputs:
+            self.start(node)
 
     def start(self, node: Node) -> int:
         """Return the column of a node's first element, making room for it if need be."""
@@ -51,9 +59,13 @@ class Columns:
             self.count += node.size
         return self.starts[node]
 
+    def inputs_of(self, node: Node) -> list[Node]:
+        """Return the latents that a node may depend on."""
+        return [latent for latent in self.inputs if latent.sources & node.sources]
+
     def depending(self, node: Node) -> int:
-        """Return the number of latents that a node may depend on."""
-        return sum(n.size for n in self.starts if not n.inputs and n.sources & node.sources)
+        """Return the number of their elements."""
+        return sum(latent.size for latent in self.inputs_of(node))
 
 
 class Product(NamedTuple):

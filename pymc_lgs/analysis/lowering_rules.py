@@ -6,6 +6,7 @@ from scipy import sparse
 
 from pymc_lgs.analysis.coefficients import Scaled, broadcast_from
 from pymc_lgs.analysis.entries import copies, pick, select, shifted, spans, times, where
+from pymc_lgs.analysis.forward import as_matrix_product
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
@@ -18,6 +19,7 @@ from pymc_lgs.solvers.parametric.form import Entries
 
 _LONG_SUM = 256
 _LONG_CUMSUM = 32
+_FEW_DRIVERS = 64
 
 
 @lower.register(ops.Label | ops.Reshape | ops.Check)
@@ -60,7 +62,12 @@ def _(op: ops.Reduce, node: Node, demand: Entries, lowering: Lowering) -> None:
     long = operand.size >= _LONG_SUM * node.size and operand.size <= 4 * lowering.columns.depending(
         node
     )
-    if long and lowering.is_latent(node) and not (lowering.total or lowering.columns.closed):
+    if (
+        long
+        and lowering.columns.imply
+        and lowering.is_latent(node)
+        and not (lowering.total or lowering.columns.closed)
+    ):
         lowering.add_columns(node, demand)
     else:
         lowering.ask(operand, summands(node, demand))
@@ -81,7 +88,7 @@ def summands(node: Node, demand: Entries) -> Entries:
 def _(op: ops.CumSum, node: Node, demand: Entries, lowering: Lowering) -> None:
     length, stride = node.shape[op.axis], stride_of(node)
     if length >= _LONG_CUMSUM and not lowering.total:
-        lowering.add_columns(node, demand)
+        _recurrence(node, node, demand, lowering)
     elif lowering.total and demand.coefficient is None:
         weights = np.bincount(demand.column, demand.value, node.size).reshape(node.shape)
         weights = np.flip(np.cumsum(np.flip(weights, op.axis), op.axis), op.axis).ravel()
@@ -106,7 +113,18 @@ def _(op: Loop, node: Node, demand: Entries, lowering: Lowering) -> None:
 
 @lower.register
 def _(op: State, node: Node, demand: Entries, lowering: Lowering) -> None:
-    lowering.add_columns(node, demand)
+    _recurrence(node, op.recurrence.outputs[op.output], demand, lowering)
+
+
+def _recurrence(implied: Node, computed: Node, demand: Entries, lowering: Lowering) -> None:
+    """Give a recurrence columns of its own, unless only a few latents drive it."""
+    columns = lowering.columns
+    if columns.imply and columns.depending(computed) > min(_FEW_DRIVERS, computed.size // 8):
+        lowering.add_columns(implied, demand)
+        return
+    if computed not in columns.written_out:
+        columns.written_out[computed] = as_matrix_product(computed, columns.inputs_of(computed))
+    lowering.ask(columns.written_out[computed], demand)
 
 
 @lower.register

@@ -45,12 +45,18 @@ def _(op: Blockwise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
         shape = node.shape[axes:]
         if np.prod(node.shape[:axes]) == 1:
             cores.append(ops.reshape(node, shape))
+        elif node.dtype != FLOAT and not node.sources and _all_alike(constant(node), axes):
+            cores.append(literal(constant(node)[(0,) * axes]))  # a shape or an index
         else:
             cores.append(tracer.input("one of a stack", shape, node.dtype))
             stacks[cores[-1]] = ops.reshape(ops.broadcast(node, leading + shape), (length, *shape))
     blanks = [v.type.clone(shape=core.shape)() for v, core in zip(apply.inputs, cores)]
     outputs = tracer.call(op.core_op.make_node(*blanks).outputs, dict(zip(blanks, cores)))
     return [ops.reshape(n, leading + n.shape[1:]) for n in vectorize(outputs, stacks, length)]
+
+
+def _all_alike(stack: Any, axes: int) -> bool:
+    return stack.size > 0 and bool((stack == stack[(0,) * axes]).all())
 
 
 @translate.register

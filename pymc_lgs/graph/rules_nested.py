@@ -80,10 +80,11 @@ def _(op: Scan, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     shapes = [node.shape for node in buffers] + [(steps, *n.shape) for n in body[len(buffers) :]]
     random = Node(None, body, ()).sources & RANDOM
     restate = partial(_restate_scan, apply, steps)
-    return [
+    recurrence.outputs = [
         Node(Loop(recurrence, k, restate), recurrence.inputs, shape, row.dtype, random)
         for k, (shape, row) in enumerate(zip(shapes, body))
-    ] + hidden
+    ]
+    return [*recurrence.outputs, *hidden]
 
 
 def _restate_scan(apply: Any, steps: int, *variables: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Loops that carry a state from step to step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -32,6 +32,8 @@ class Recurrence:
         The next row of each state, then the outputs that are not fed back.
     state_bit : int
         The source bit that marks whatever depends on `states`.
+    outputs : list of Node
+        The nodes that run the loop.
     """
 
     steps: int
@@ -42,6 +44,7 @@ class Recurrence:
     body_inputs: list[Node]
     body_outputs: list[Node]
     state_bit: int
+    outputs: list[Node] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[Node]:

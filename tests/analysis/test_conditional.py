@@ -134,6 +134,16 @@ def scanned():
     observe(path[group])
 
 
+@remaining("rho")
+def carry_over():
+    rho, driven = pm.Beta("rho", 2.3, 2.3), X @ latent(4) + 0.3
+    observe(
+        pytensor.scan(
+            lambda e, u, rho: rho * u + e, driven, pt.zeros(()), rho, return_updates=False
+        )
+    )
+
+
 @remaining("s")
 def zero_sum():
     observe(pm.ZeroSumNormal("u", scale(), shape=5)[group])
@@ -159,7 +169,9 @@ def latent_gp():
 @remaining("length")
 def marginal_gp():
     kernel, trend = pm.gp.cov.Matern32(1, scale("length")), pm.gp.mean.Constant(latent())
-    pm.gp.Marginal(mean_func=trend, cov_func=kernel).marginal_likelihood("y", X[:15, :1], y[:15], 0.3)
+    pm.gp.Marginal(mean_func=trend, cov_func=kernel).marginal_likelihood(
+        "y", X[:15, :1], y[:15], 0.3
+    )
 
 
 def build(name):
@@ -193,7 +205,9 @@ def test_marginal_density(name):
         assert reduced_logp(point) == pytest.approx(expected, rel=1e-9)
 
 
-@pytest.mark.parametrize("name", ["horseshoe", "correlated", "scanned", "latent_gp", "car"])
+@pytest.mark.parametrize(
+    "name", ["horseshoe", "correlated", "scanned", "carry_over", "latent_gp", "car"]
+)
 def test_gradient_of_the_marginal_model(name):
     reduced = lgs.marginalize(build(name))
     with pytensor.config.change_flags(cxx="", mode=PYTHON):

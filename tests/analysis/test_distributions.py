@@ -41,7 +41,11 @@ def autoregression(mu, step, size=None):
 
     generator = pt.random.shared_rng(seed=0)
     return pytensor.scan(
-        draw, outputs_info=[pt.zeros(()), generator], non_sequences=mu, n_steps=5, return_updates=False
+        draw,
+        outputs_info=[pt.zeros(()), generator],
+        non_sequences=mu,
+        n_steps=5,
+        return_updates=False,
     )[0]
 
 
@@ -49,11 +53,15 @@ def euler(name, drift, **kwargs):
     def sde(x, mu):
         return drift(x) + mu, 0.7
 
-    return pm.EulerMaruyama(name, 0.1, sde, [kwargs.pop("mu")], init_dist=normal(0, 1.1), shape=5, **kwargs)
+    return pm.EulerMaruyama(
+        name, 0.1, sde, [kwargs.pop("mu")], init_dist=normal(0, 1.1), shape=5, **kwargs
+    )
 
 
 def walk(name, mu, step=normal, **kwargs):
-    return pm.RandomWalk(name, init_dist=normal(0, 1.1), innovation_dist=step(mu, 0.6), shape=5, **kwargs)
+    return pm.RandomWalk(
+        name, init_dist=normal(0, 1.1), innovation_dist=step(mu, 0.6), shape=5, **kwargs
+    )
 
 
 # name: (the shape, a distribution around a latent mean `m`)
@@ -70,18 +78,31 @@ GAUSSIAN = {
     "walk": ((5,), lambda m, **k: walk("x", m, **k)),
     "walks": (
         (2, 4),
-        lambda m, **k: pm.GaussianRandomWalk("x", m, [0.6, 1.1], init_dist=normal(m, 1.1), shape=(2, 4), **k),
+        lambda m, **k: pm.GaussianRandomWalk(
+            "x", m, [0.6, 1.1], init_dist=normal(m, 1.1), shape=(2, 4), **k
+        ),
     ),
     "vector walk": (
         (4, 2),
         lambda m, **k: pm.MvGaussianRandomWalk(
-            "x", m * np.ones(2), chol=L2, init_dist=pm.MvNormal.dist(np.zeros(2), S2), shape=(4, 2), **k
+            "x",
+            m * np.ones(2),
+            chol=L2,
+            init_dist=pm.MvNormal.dist(np.zeros(2), S2),
+            shape=(4, 2),
+            **k,
         ),
     ),
     "ar": (
         (2, 6),
         lambda m, **k: pm.AR(
-            "x", [0.2, 0.6, -0.3], 0.7, constant=True, init_dist=normal(m, 1.1, shape=2), shape=(2, 6), **k
+            "x",
+            [0.2, 0.6, -0.3],
+            0.7,
+            constant=True,
+            init_dist=normal(m, 1.1, shape=2),
+            shape=(2, 6),
+            **k,
         ),
     ),
     "euler": ((5,), lambda m, **k: euler("x", lambda x: -0.8 * x, mu=m, **k)),
@@ -90,11 +111,19 @@ GAUSSIAN = {
         (5,),
         lambda m, **k: pm.CAR("x", m * np.ones(5), sparse.csr_matrix(ring(5) * 1.0), 0.8, 1.3, **k),
     ),
-    "matrix": ((2, 3), lambda m, **k: pm.MatrixNormal("x", m * np.ones((2, 3)), S2, colcov=S3, **k)),
-    "kronecker": ((6,), lambda m, **k: pm.KroneckerNormal("x", m * np.ones(6), [S2, S3], sigma=0.3, **k)),
+    "matrix": (
+        (2, 3),
+        lambda m, **k: pm.MatrixNormal("x", m * np.ones((2, 3)), S2, colcov=S3, **k),
+    ),
+    "kronecker": (
+        (6,),
+        lambda m, **k: pm.KroneckerNormal("x", m * np.ones(6), [S2, S3], sigma=0.3, **k),
+    ),
     "custom dist": (
         (3,),
-        lambda m, **k: pm.CustomDist("x", m, dist=lambda m, size: 1.3 * normal(m, 1.1, size=size), shape=3, **k),
+        lambda m, **k: pm.CustomDist(
+            "x", m, dist=lambda m, size: 1.3 * normal(m, 1.1, size=size), shape=3, **k
+        ),
     ),
     "custom logp": (
         (3,),
@@ -102,7 +131,9 @@ GAUSSIAN = {
     ),
     "custom scan": (
         (5,),
-        lambda m, **k: pm.CustomDist("x", m, dist=lambda m, size: autoregression(m, lambda x: 0.6 * x), **k),
+        lambda m, **k: pm.CustomDist(
+            "x", m, dist=lambda m, size: autoregression(m, lambda x: 0.6 * x), **k
+        ),
     ),
 }
 
@@ -121,7 +152,9 @@ NOT_GAUSSIAN = {
     "overridden logp": lambda m: pm.CustomDist(
         "x", m, dist=lambda m, size: normal(m, size=size), logp=lambda x, m: -abs(x - m)
     ),
-    "nonlinear scan": lambda m: pm.CustomDist("x", m, dist=lambda m, size: autoregression(m, pt.sin)),
+    "nonlinear scan": lambda m: pm.CustomDist(
+        "x", m, dist=lambda m, size: autoregression(m, pt.sin)
+    ),
     "zero sum without transform": lambda m: pm.ZeroSumNormal("x", shape=4, default_transform=None),
     "unregistered mean": lambda m: pm.Normal("x", normal(m)),
 }

@@ -45,6 +45,7 @@ PAIRS = {
         lambda z: pt.einsum("nij,ij->n", X.reshape(5, 2, 3), grid(z)),
         lambda z: pt.einsum("ij,ij->i", grid(z), grid(z)),
     ),
+    "einsum outer": (lambda z: pt.einsum("j,ij->ji", w[:3], grid(z)), lambda z: z * z[::-1]),
     "tensordot": (lambda z: pt.tensordot(X.reshape(5, 2, 3), grid(z)), lambda z: z.prod()),
     "kron": (lambda z: pt.linalg.kron(X[:2, :2], grid(z)), lambda z: pt.outer(z, z)),
     "slices": (lambda z: z[::-2] + z[1:4], lambda z: pt.sort(z)),

@@ -138,7 +138,6 @@ def test_a_long_vector_scan_matches_a_kalman_filter(name):
     np.testing.assert_allclose(post["x"].sd[-1], np.sqrt(np.diag(cov)), rtol=1e-8)
 
 
-@pytest.mark.slow
 def test_a_long_scan_that_would_fill_in_is_refused():
     with pm.Model() as model:
         shocks = pm.Normal("e", shape=30_000)
