@@ -1,5 +1,6 @@
 """The functions of the hyperparameters that multiply a model's latents, each numbered once."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ from pymc_lgs.analysis.entries import distinct, nonzero, pick, times
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import Elementwise, cast, elementwise
-from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.linalg import Cholesky
-from pymc_lgs.graph.node import FLOAT, Node, literal
+from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
 from pymc_lgs.indices import is_repeated, repeated
 from pymc_lgs.solvers.parametric.form import Entries
 
@@ -19,6 +20,7 @@ SMALL = 64
 """Arrays of up to this many elements are evaluated as they stand."""
 
 _DEEPEST = 16
+_STEPS = {"ceil", "clip", "floor", "intdiv", "maximum", "minimum", "roundhalftoeven", "trunc"}
 # f(s * x) == f(s) * f(x) for positive s
 _MULTIPLICATIVE = {"abs", "mul", "pow", "reciprocal", "sign", "sqr", "sqrt", "truediv"}
 
@@ -113,6 +115,19 @@ class Coefficients:
             return ops.reshape(nodes[0], ids.shape)
         return ops.take(positions, *nodes)
 
+    def never_zero(self, ids: Array) -> Array:
+        """Return which coefficients are safe to divide by: zero at isolated values at most."""
+        safe = np.ones(len(self), bool)
+        for k in np.unique(np.searchsorted(self._starts, np.unique(ids), side="right") - 1):
+            node = self.nodes[k]
+            below = ordered([node], lambda n: n.inputs if n.sources else ())
+            inputs = [n for n in below if n.sources and not n.inputs]
+            generic = (0.3 + 0.1 * np.cos(np.arange(n.size) + n.size) for n in inputs)
+            batches = [x.reshape(1, *n.shape).astype(n.dtype) for x, n in zip(generic, inputs)]
+            values = Plan([node], inputs)(*batches)[0].ravel()
+            safe[self._starts[k] : self._starts[k + 1]] = (values != 0) & _is_analytic(node)
+        return safe[ids]
+
     def factored(self, node: Node, depth: int = 0) -> Scaled:
         """Return a node that is free of latents as constants times coefficients."""
         if not node.sources:
@@ -174,6 +189,20 @@ class Coefficients:
         if node.op.name in ("gt", "ge") and not operands[1].scale.any():
             operands[0] = operands[0]._replace(scale=np.sign(operands[0].scale))
         return self._shortened(node, operands)[0]
+
+
+def _is_analytic(node: Node) -> bool:
+    """Whether a node has no branch or step in it, so that it cannot be zero on a whole region."""
+
+    def parents(n: Node) -> Sequence[Node]:
+        if not n.sources or isinstance(n.op, ops.Label):
+            return ()
+        return n.inputs[:1] if isinstance(n.op, ops.Check) else n.inputs
+
+    return not any(
+        n.sources and (n.dtype != FLOAT or n.op.name in _STEPS or isinstance(n.op, ops.Opaque))
+        for n in ordered([node], parents)
+    )
 
 
 def _scale_of(op: Elementwise, operands: list[Scaled]) -> Array | None:

@@ -83,7 +83,9 @@ def eliminate(
     budget = _MOST_FILL * len(equations.row) + _ALWAYS_FILL
     remaining, rounds, volumes = coalesced(equations), [], []
     for _ in range(_MOST_ROUNDS):
-        if not len(remaining.row) or not len((pivots := _pivots(remaining, latents, count)).row):
+        if not len(remaining.row) or not len(
+            (pivots := _pivots(remaining, latents, count, table)).row
+        ):
             break
         pivot_of = np.full(count, -1)
         pivot_of[pivots.row] = np.arange(len(pivots.row))
@@ -110,11 +112,13 @@ def eliminate(
     return replace(substitution, budget=np.inf), Entries.joined(volumes)
 
 
-def _pivots(equations: Entries, latents: int, count: int) -> Entries:
+def _pivots(equations: Entries, latents: int, count: int, table: Coefficients) -> Entries:
     """Choose, for as many equations as possible, a column that stands in no other."""
     column = equations.column
     alone = (np.bincount(column + 1, minlength=count + 1)[column + 1] == 1) & (column != CONSTANT)
     candidates = where(equations, alone & (column != equations.row))
+    if candidates.coefficient is not None:
+        candidates = where(candidates, table.never_zero(candidates.coefficient))
     implied = candidates.column >= latents
     # A few pivots on implied columns would run a recurrence backwards, which is not stable.
     if implied.sum() < max(64, (column == equations.row).sum() // _MOST_ROUNDS):

@@ -41,6 +41,13 @@ class Elementwise(Op):
         """Apply the function."""
         return self.function(*values).astype(self.dtype, copy=False)
 
+    def run_into(self, out: Any, *values: Any) -> Any:
+        """Apply the function, writing to `out`, which may be one of the inputs."""
+        if isinstance(self.function, np.ufunc) or self.function is np.clip:
+            return self.function(*values, out=out)
+        out[...] = self.function(*values)
+        return out
+
     def symbolic(self, *variables: Any) -> Any:
         """Apply PyTensor's own operation."""
         return Elemwise(self.scalar)(*variables)

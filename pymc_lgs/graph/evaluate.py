@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.graph.node import Node, ordered
+from pymc_lgs.graph.node import FLOAT, Node, ordered
 from pymc_lgs.solvers import blas
 
 _CACHE_ELEMENTS = 2**15
@@ -98,9 +98,9 @@ def _fused(order: list[Node], outputs: set[Node]) -> list[tuple[Node, Any, Seque
     groups: dict[Node, list[Node]] = {}
     for node in reversed(order):
         head = node
-        if node.size >= _FUSE_ELEMENTS and node.op.pointwise and node not in outputs:
+        if node.size >= _FUSE_ELEMENTS and _fusable(node) and node not in outputs:
             reader, *others = readers[node]
-            if not others and reader.op.pointwise and reader.shape == node.shape:
+            if not others and _fusable(reader) and reader.shape == node.shape:
                 head = reader
         groups.setdefault(head, []).append(node)
         for source in node.inputs:
@@ -116,12 +116,23 @@ def _fused(order: list[Node], outputs: set[Node]) -> list[tuple[Node, Any, Seque
     return steps
 
 
+def _fusable(node: Node) -> bool:
+    return node.op.pointwise and node.dtype == FLOAT
+
+
 class _Fusion:
     """Pointwise operations run on pieces that stay in cache, so that a kernel is one pass."""
 
     def __init__(self, members: list[Node]) -> None:
         self.members = members
         self.sources = list({s: None for n in members for s in n.inputs if s not in members})
+        last_use = {source: node for node in members for source in node.inputs}
+        self.slots: list[int] = []
+        held: dict[Node, int] = {}
+        for node in members:
+            held = {n: slot for n, slot in held.items() if last_use[n] is not node}
+            held[node] = min(set(range(len(members))) - set(held.values()))
+            self.slots.append(held[node])
 
     def __call__(self, *batches: Array) -> Array:
         head = self.members[-1]
@@ -130,11 +141,17 @@ class _Fusion:
         rows = -(-head.shape[0] // max(1, round(head.size / _CACHE_ELEMENTS)))
 
         def fill(pieces: Sequence[tuple[slice, slice]]) -> None:
+            # Reusing scratch arrays spares the allocator, which would return them to the system.
+            scratch = np.empty((max(self.slots) + 1, min(members, len(out)), rows, *head.shape[1:]))
             for piece in pieces:
                 values = {n: _cut(batch, piece) for n, batch in zip(self.sources, batches)}
-                for node in self.members:
-                    values[node] = node.op.run(*[values[source] for source in node.inputs])
-                out[piece] = values[head]
+                target = out[piece]
+                spaces = scratch[:, : len(target), : target.shape[1]]
+                for node, slot in zip(self.members, self.slots):
+                    operands = [values[source] for source in node.inputs]
+                    values[node] = node.op.run_into(
+                        target if node is head else spaces[slot], *operands
+                    )
 
         pieces = [
             (slice(b, b + members), slice(r, r + rows))

@@ -134,6 +134,22 @@ def scanned():
     observe(path[group])
 
 
+@remaining("s")
+def a_scale_that_is_always_zero():
+    steps = latent((30, 2)) * pt.sqrt(pt.stack([0, scale() ** 2]))
+    observe(
+        pytensor.scan(lambda e, u: 0.7 * u[::-1] + e, steps, pt.zeros(2), return_updates=False)[
+            group * 7, 0
+        ]
+    )
+
+
+@remaining("when")
+def a_walk_that_stops():
+    moving = np.arange(50) < pm.DiscreteUniform("when", 0, 49)
+    observe((latent(50) * moving).cumsum()[np.arange(N) // 3])
+
+
 @remaining("rho")
 def carry_over():
     rho, driven = pm.Beta("rho", 2.3, 2.3), X @ latent(4) + 0.3

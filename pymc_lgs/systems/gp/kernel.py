@@ -60,9 +60,6 @@ def evaluate(result: Any, name: str, shape: tuple[int, ...]) -> Array:
                 f"`{name}` depends on a PyMC variable. Give numbers here, and it to `to_pymc`."
             )
         inputs = [value_of(source) for source in ancestors([result]) if source.owner is None]
-        # Until it has freed one large block, glibc returns each row block's temporaries to the
-        # system, and faulting them in again takes seven times as long as the arithmetic.
-        np.empty(2**21)
         result = value_of(result)
     if np.shape(result) != shape:
         raise ValueError(f"`{name}` gave the shape {np.shape(result)}, not {shape}.")
