@@ -5,18 +5,19 @@ from itertools import pairwise
 from numbers import Integral
 
 import numpy as np
-import pymc as pm
 import pytensor
-import xarray as xr
 from pytensor.compile.mode import Mode
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
 from pymc_lgs.analysis.conditional import Conditional, side_by_side
 from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError
 from pymc_lgs.arrays import Array
-from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.inference.lineage import is_shared_array
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.parametric.form import Form
 
@@ -138,17 +139,24 @@ def _apply(form: Form, coefficients: Array, z: Array) -> Array:
 def _computed_by_pymc(
     traced: TracedModel, names: list[str], values: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Leave to PyMC the Deterministics that cannot be traced, such as ``z[z > 0].sum()``."""
-    free = {
-        name: (["chain", "draw", *(f"{name}_dim_{k}" for k in range(v.value.ndim))], values[name])
-        for name, v in traced.variables.items()
-    }
+    """Leave to PyTensor the Deterministics that cannot be traced, such as ``z[z > 0].sum()``."""
+    model = traced.model
+    outputs = [model.named_vars[name] for name in names]
+    # The data is given as it was traced, because the model may have changed since.
+    data = [*model.observed_RVs, *(v for v in ancestors(outputs) if is_shared_array(v))]
+    fixed = [constant(traced.tracer(v)).astype(v.dtype) for v in data]
     with pytensor.config.change_flags(cxx=""):
-        computed = pm.compute_deterministics(
-            xr.Dataset(free),
-            var_names=names,
-            model=traced.model,
-            progressbar=False,
-            compile_kwargs={"mode": Mode(linker="py", optimizer=None)},
+        blanks = {v: v.type() for v in (*model.free_RVs, *data)}
+        function = pytensor.function(
+            list(blanks.values()),
+            clone_replace(outputs, blanks),
+            mode=Mode(linker="py", optimizer=None),
+            on_unused_input="ignore",
         )
-    return {name: computed[name].to_numpy() for name in names}
+    free = [values[rv.name].astype(rv.dtype, copy=False) for rv in model.free_RVs]
+    shape = free[0].shape[:2]
+    computed = [function(*(x[(*at, ...)] for x in free), *fixed) for at in np.ndindex(shape)]
+    return {
+        name: np.reshape(column, (*shape, *np.shape(column[0])))
+        for name, column in zip(names, zip(*computed))
+    }

@@ -11,7 +11,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 
 from pymc_lgs.analysis.conditional import Conditional, side_by_side, total
 from pymc_lgs.analysis.report import examine
-from pymc_lgs.analysis.traced_model import root_model
+from pymc_lgs.analysis.traced_model import TracedModel, Variable, root_model
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph import ops
@@ -88,11 +88,18 @@ def split(model: Any) -> Conditional:
 
 def hyperparameter_draws(idata: xr.DataTree, conditional: Conditional) -> dict[Node, Array]:
     """Return a trace's draws of each hyperparameter's value, chain after chain."""
-    posterior, labels = idata["posterior"].to_dataset(), Labels(conditional.traced)
-    if absent := [v.rv.name for v in conditional.hyperparameters if v.rv.name not in posterior]:
+    return variable_draws(idata, conditional.traced, conditional.hyperparameters)
+
+
+def variable_draws(
+    idata: xr.DataTree, traced: TracedModel, variables: Sequence[Variable]
+) -> dict[Node, Array]:
+    """Return a trace's draws of each variable's value, chain after chain."""
+    posterior, labels = idata["posterior"].to_dataset(), Labels(traced)
+    if absent := [v.rv.name for v in variables if v.rv.name not in posterior]:
         raise ValueError(f"`idata` has no draws of {quoted(absent)}.")
     given = {}
-    for variable in conditional.hyperparameters:
+    for variable in variables:
         name, node = variable.rv.name, variable.value
         draws = posterior[name].transpose("chain", "draw", ...)
         if draws.shape[2:] != node.shape:
@@ -103,7 +110,7 @@ def hyperparameter_draws(idata: xr.DataTree, conditional: Conditional) -> dict[N
             for dim, wanted in (layout.coords or {}).items():
                 if not np.array_equal(draws[dim], wanted) and set(draws[dim].values) == set(wanted):
                     draws = draws.sel({dim: wanted})
-        given[node] = draws.to_numpy().astype(node.dtype).reshape(-1, *node.shape)
+        given[node] = draws.to_numpy().astype(node.dtype, copy=False).reshape(-1, *node.shape)
     return given
 
 

@@ -1,12 +1,15 @@
 """The exact posterior of a model that is Gaussian throughout."""
 
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import product
+from itertools import compress, product
 from statistics import NormalDist
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -26,6 +29,9 @@ from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.draws import Recorder, chunks, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported
+from pymc_lgs.inference.reuse import declare
+from pymc_lgs.inference.snapshot import Snapshot
+from pymc_lgs.inference.updating import History, updated
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.solution import Solution
 
@@ -110,7 +116,7 @@ class Posterior:
     """The joint Gaussian posterior of a model's free variables.
 
     ``post[name]`` is the `Gaussian` of a free variable or of a Deterministic that is affine in
-    them. Later changes to the model's data do not affect it.
+    them. Later changes to the model do not affect it. It can be pickled, and shared by threads.
 
     Attributes
     ----------
@@ -123,10 +129,14 @@ class Posterior:
         The factorisation that was chosen.
     """
 
-    def __init__(self, conditional: Conditional) -> None:
-        self._conditional, self._traced = conditional, conditional.traced
+    def __init__(self, conditional: Conditional, history: History | None = None) -> None:
+        self._conditional, self._traced, self._history = conditional, conditional.traced, history
         self._solution = _solved(conditional)
-        self._labels = Labels(self._traced)
+        self._traced.model = Snapshot(self._traced)
+        self._forgotten = history.forgotten if history else frozenset()
+        self._model = self._traced.model.without(self._forgotten)
+        self._labels = Labels(self._traced, self._model)
+        self._lock = threading.RLock()  # the traced graph grows as it is asked for more
         self._gaussians: dict[str, Gaussian] = {}
         self.names = list(conditional.gaussian)
         self.method = self._solution.method
@@ -139,13 +149,15 @@ class Posterior:
     @cached_property
     def log_evidence(self) -> float:
         """The log probability of the data, log p(y). An improper prior raises a ValueError."""
-        return self.log_normalizer - log_prior_mass(self._conditional, _NO_THETA[0])
+        with self._lock:
+            return self.log_normalizer - log_prior_mass(self._conditional, _NO_THETA[0])
 
     def __getitem__(self, name: str) -> Gaussian:
-        if name not in self._gaussians:
-            node = self._affine(name)
-            self._gaussians[name] = self._gaussian(node, self._labels.layout(name, node.shape))
-        return self._gaussians[name]
+        with self._lock:
+            if name not in self._gaussians:
+                node = self._affine(name)
+                self._gaussians[name] = self._gaussian(node, self._labels.layout(name, node.shape))
+            return self._gaussians[name]
 
     def __contains__(self, name: str) -> bool:
         try:
@@ -155,7 +167,7 @@ class Posterior:
         return True
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in reported(self._traced.model, None) if name in self)
+        return (name for name in reported(self._model, None) if name in self)
 
     def joint(self, *names: str) -> Gaussian:
         """Return the joint distribution of several variables.
@@ -173,7 +185,8 @@ class Posterior:
         names = names or tuple(self.names)
         nodes = [self._affine(name) for name in names]
         size = sum(node.size for node in nodes)
-        return self._gaussian(ops.take(np.arange(size), *nodes), Layout((size,), ("element",)))
+        with self._lock:
+            return self._gaussian(ops.take(np.arange(size), *nodes), Layout((size,), ("element",)))
 
     def summary(
         self, var_names: Sequence[str] | None = None, ci_prob: float = 0.89
@@ -194,7 +207,7 @@ class Posterior:
         """
         if not 0 < ci_prob < 1:
             raise ValueError(f"`ci_prob` must lie between 0 and 1, not {ci_prob}.")
-        names = list(self) if var_names is None else reported(self._traced.model, var_names)
+        names = list(self) if var_names is None else reported(self._model, var_names)
         mean, sd = (
             np.concatenate([[], *(getattr(self[name], field).to_numpy().ravel() for name in names)])
             for field in ("mean", "sd")
@@ -229,8 +242,9 @@ class Posterior:
         """
         require_counts(draws=draws, chains=chains)
         began, rng, count = time.perf_counter(), np.random.default_rng(random_seed), draws * chains
-        recorder = Recorder(self._conditional, reported(self._traced.model, var_names), count)
-        mean, needed = self._solution.mean, self._conditional.plan(recorder.needs)()
+        with self._lock:
+            recorder = Recorder(self._conditional, reported(self._model, var_names), count)
+            mean, needed = self._solution.mean, self._conditional.plan(recorder.needs)()
         for rows in chunks(count, recorder.width):
             noise = rng.standard_normal((rows.stop - rows.start, mean.size))
             recorder.record(self._solution.colour(noise.T).T + mean, needed)
@@ -242,17 +256,89 @@ class Posterior:
             tuning_steps=0,
         )
 
+    def update(
+        self, data: Mapping[str, Any], coords: Mapping[str, Any] | None = None
+    ) -> "Posterior":
+        """Return the posterior after one more batch of rows. This one is not altered.
+
+        The result equals one fit to all the data, evidence included, and its cost does not depend
+        on the rows already seen. It no longer has the Deterministics that depend on the rows.
+
+        Parameters
+        ----------
+        data : mapping
+            The batch: a value for each `pm.Data` that has rows, the observed one included.
+            Indices refer to `coords` where that has their dimension, or else to the labels of
+            this posterior.
+        coords : mapping, optional
+            The labels that the batch uses, by dimension. New ones are added after the known ones.
+
+        Returns
+        -------
+        Posterior
+
+        Raises
+        ------
+        ValueError
+            If the batch is not just more rows that are independent given the latents.
+        """
+        with self._lock:
+            traced, history = updated(self._traced, self._seen, data, coords)
+        return Posterior(history.conditional(traced), history)
+
+    def as_prior(self, *names: str, name: str = "carried") -> dict[str, Any]:
+        """Add variables to the enclosing ``with pm.Model()``, with this joint distribution.
+
+        Parameters
+        ----------
+        *names : str
+            Free variables or affine Deterministics. Defaults to all the free variables.
+        name : str
+            For the one free variable that is added: standard normals, of which the others are
+            Deterministics. This form also holds a singular distribution, such as a zero sum.
+
+        Returns
+        -------
+        dict of str to TensorVariable
+            With their dims. Labels that the new model already has decide the order.
+        """
+        names = tuple(dict.fromkeys(names or self.names))
+        means = [self[variable].mean for variable in names]
+        return declare(means, self.joint(*names), self._model.dim_lengths, name)
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[Conditional, frozenset[str]]]:
+        """Lend the library the density, and the names whose rows an update has dropped."""
+        with self._lock:
+            yield self._conditional, self._forgotten
+
+    def __reduce__(self) -> tuple:
+        # The factorisation is redone on loading, because traced nodes belong to one process.
+        used = {term.node for term in self._conditional.terms}
+        kept = [term.node in used for term in self._traced.terms]
+        return _loaded, (cloudpickle.dumps(self._traced.model), kept, self._history)
+
+    @cached_property
+    def _seen(self) -> History:
+        return self._history or History.of(self._conditional)
+
     def __repr__(self) -> str:
         return f"Posterior of {quoted(self.names)} (log normalizer {self.log_normalizer:.6g})"
 
     def _affine(self, name: str) -> Node:
-        known = reported(self._traced.model, None)
+        if name in self._forgotten:
+            raise KeyError(
+                f"'{name}' depends on the rows, which an updated posterior does not keep. "
+                "`lgs.predictive` gives it for any rows."
+            )
+        known = reported(self._model, None)
         if name not in known:
             raise KeyError(
                 f"'{name}' is no free variable or Deterministic: there are {quoted(known)}."
             )
         try:
-            node = self._traced.node(name)
+            with self._lock:
+                node = self._traced.node(name)
             if not (
                 node.sources & RANDOM or Degrees(self._conditional.latent_bits).faults(node, 1)
             ):
@@ -274,6 +360,14 @@ class Posterior:
             form, solution = conditional.extraction.form(node), _solved(conditional)
         ones = np.ones(len(conditional.extraction.table))
         return SolvedGaussian(solution, form.at(ones, conditional.family.size), layout)
+
+
+def _loaded(snapshot: bytes, kept: list[bool], history: History | None) -> Posterior:
+    traced = cloudpickle.loads(snapshot).traced()
+    if history is not None:
+        return Posterior(history.conditional(traced), history)
+    terms = list(compress(traced.terms, kept))
+    return Posterior(Conditional(traced, list(traced.variables), terms))
 
 
 def element_names(array: xr.DataArray) -> list[str]:

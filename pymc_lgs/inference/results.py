@@ -26,8 +26,8 @@ _SAMPLE_DIMS = ("chain", "draw")
 class Labels:
     """A snapshot of a model's dims, coords and data, which label whatever is computed from it."""
 
-    def __init__(self, traced: TracedModel) -> None:
-        model = traced.model
+    def __init__(self, traced: TracedModel, model: Any = None) -> None:
+        model = traced.model if model is None else model
         self._coords, self._dims = coords_and_dims_for_inferencedata(model)
         self._observed = {
             rv.name: constant(traced.tracer(rv)).astype(rv.dtype, copy=False)

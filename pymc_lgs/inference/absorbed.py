@@ -1,0 +1,144 @@
+"""The likelihood of any number of rows, in a size that depends only on the latents."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import pytensor.scalar as ps
+from scipy import sparse
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph import linalg, ops
+from pymc_lgs.graph.node import Node, literal
+from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.linear_map import row_slices, stacked_mixing
+from pymc_lgs.solvers.problem import AffineMap, Problem
+
+_CHUNK_FLOATS = 2**19
+_SPARSE_CHUNK_ROWS = 2**17
+
+
+class Absorbed(NamedTuple):
+    """A log density in ``x = append(z, 1)``.
+
+    It is ``linear @ x - (|root @ x|**2 + x @ form @ x) / 2``. Squares are reduced by orthogonal
+    transformations, which lose no digits to cancellation; `form` holds what is not a square.
+    """
+
+    root: sparse.csr_array
+    form: sparse.csr_array
+    linear: sparse.csr_array
+
+    @classmethod
+    def of(cls, problem: Problem, constant: float) -> Self:
+        """Reduce a problem, plus a constant."""
+        width = problem.size + 1
+        root, form = sparse.csr_array((0, width)), sparse.csr_array((width, width))
+        with blas.single_threaded():
+            for residual, weight, partner in problem.blocks:
+                weights = np.broadcast_to(weight, residual.offset.shape)
+                if partner is None and (weights >= 0).all():
+                    for rows in _scaled_rows(residual, np.sqrt(weights)):
+                        root = _reduced(sparse.vstack([root, rows], format="csr"))
+                else:
+                    right = sparse.diags_array(weights) @ _augmented(partner or residual)
+                    form = form + _augmented(residual).T @ right
+        slope = np.zeros(problem.size) if problem.linear is None else problem.linear
+        return cls(root, form, sparse.csr_array([np.append(slope, problem.constant + constant)]))
+
+    def plus(self, other: "Absorbed") -> "Absorbed":
+        """Return the sum of two log densities."""
+        with blas.single_threaded():
+            root = _reduced(sparse.vstack([self.root, other.root], format="csr"))
+        return Absorbed(root, self.form + other.form, self.linear + other.linear)
+
+    def substituted(self, matrix: sparse.csr_array) -> "Absorbed":
+        """Return the same density as a function of ``y``, where ``x = matrix @ y``."""
+        form = sparse.csr_array(matrix.T @ self.form @ matrix)
+        return Absorbed(self.root @ matrix, form, self.linear @ matrix)
+
+    def nodes(self, latents: Sequence[Node]) -> list[Node]:
+        """Return terms that add up to the density, with the latents end to end as ``z``."""
+        x = ops.take(np.arange(self.root.shape[1]), *latents, literal(1.0))
+        squares = [ops.combine(ps.sqr, _product(self.root, x))] if self.root.nnz else []
+        squares += [ops.combine(ps.mul, x, _product(self.form, x))] if self.form.nnz else []
+        return [_product(self.linear, x), *(ops.combine(ps.mul, -0.5, s) for s in squares)]
+
+
+def _product(matrix: sparse.csr_array, x: Node) -> Node:
+    if 4 * matrix.nnz > np.prod(matrix.shape) and matrix.shape[0] > 1:
+        column = linalg.matmul(literal(matrix.toarray()), ops.reshape(x, (x.size, 1)))
+        return ops.reshape(column, matrix.shape[:1])
+    return ops.linear(matrix, x, matrix.shape[:1])
+
+
+def _augmented(affine: AffineMap) -> sparse.csr_array:
+    return sparse.hstack([affine.matrix.tocsr(), sparse.csr_array(affine.offset[:, None])], "csr")
+
+
+def _scaled_rows(residual: AffineMap, scales: Array) -> Iterator[sparse.csr_array]:
+    """Yield pieces of a matrix with the same Gram matrix as the scaled residual's."""
+    matrix, offset = residual
+    panels, scattered = matrix.split()
+    if scattered is not None or not panels:
+        for chunk in row_slices(len(scales), _SPARSE_CHUNK_ROWS):
+            rows = _augmented(AffineMap(matrix.rows(chunk), offset[chunk]))
+            yield sparse.diags_array(scales[chunk]) @ rows
+        return
+    mixing = sparse.block_diag([stacked_mixing(panels, matrix.shape[1]), [[1.0]]], "csr")
+    width = mixing.shape[0]
+    upper = np.empty((0, width))
+    for chunk in row_slices(len(scales), max(_CHUNK_FLOATS // width, 4 * width)):
+        dense = np.column_stack([*(values[chunk] for values, _ in panels), offset[chunk]])
+        upper = np.linalg.qr(np.vstack([upper, dense * scales[chunk, None]]), mode="r")
+    yield sparse.csr_array(sparse.csr_array(upper) @ mixing)
+
+
+def _reduced(rows: sparse.csr_array) -> sparse.csr_array:
+    """Return few rows with the same Gram matrix, and no link between latents that it lacks.
+
+    Rows that touch the same latents, such as those of one group, are reduced together.
+    """
+    count, width = rows.shape
+    rows.sum_duplicates()
+    common = np.bincount(rows.indices, minlength=width) > count // 4
+    common[-1] = True
+    shared, own = rows[:, common].toarray(), rows[:, ~common]
+    shared_columns, own_columns = np.flatnonzero(common), np.flatnonzero(~common)
+    lengths, pieces = np.diff(own.indptr), [rows[:0]]
+    for length in np.unique(lengths):
+        alike = np.flatnonzero(lengths == length)
+        stored = own.indptr[alike, None] + np.arange(length)
+        values = np.hstack([own.data[stored], shared[alike]])
+        for members, upper in _triangles(own.indices[stored], values):
+            columns = np.hstack(
+                [
+                    own_columns[own.indices[stored[members]]],
+                    np.tile(shared_columns, (len(upper), 1)),
+                ]
+            )
+            pointers = upper.shape[1] * np.arange(len(upper) + 1)
+            pieces.append(
+                sparse.csr_array((upper.ravel(), columns.ravel(), pointers), (len(upper), width))
+            )
+    reduced = sparse.vstack(pieces, format="csr")
+    reduced.eliminate_zeros()
+    if reduced.nnz > width**2:  # patterns that seldom repeat take more room than one triangle
+        return sparse.csr_array(np.linalg.qr(reduced.toarray(), mode="r"))
+    return reduced
+
+
+def _triangles(patterns: Array, values: Array) -> Iterator[tuple[Array, Array]]:
+    """Reduce each set of rows with equal patterns. Yield rows, and a member of each one's set."""
+    order = np.lexsort(patterns.T) if patterns.size else np.arange(len(values))
+    starts = np.flatnonzero(np.append(True, np.diff(patterns[order], axis=0).any(axis=1)))
+    counts, width = np.diff(starts, append=len(order)), values.shape[1]
+    short = order[np.repeat(counts <= width, counts)]
+    yield short, values[short]
+    # Sets of similar size are padded to the same size, and factorised in one call.
+    sizes = np.where(counts > width, np.ceil(np.log2(counts)), -1)
+    for size in np.unique(sizes[sizes >= 0]):
+        first, count = starts[sizes == size, None], counts[sizes == size, None]
+        steps = np.arange(count.max())
+        stack = values[order[first + np.minimum(steps, count - 1)]] * (steps < count)[..., None]
+        yield order[first].repeat(width), np.linalg.qr(stack, mode="r").reshape(-1, width)

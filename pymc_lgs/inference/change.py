@@ -1,0 +1,236 @@
+"""New values for a model's data, and which axes of its variables they concern."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+from pytensor.graph.op import HasInnerGraph
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+from pytensor.xtensor.indexing import Index
+from scipy import sparse
+
+from pymc_lgs.analysis.traced_model import TracedModel
+from pymc_lgs.errors import quoted
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Shape, ordered
+from pymc_lgs.inference.imputation import rejoined
+from pymc_lgs.inference.lineage import all_inputs, lineage, operation, unwrapped
+
+type Key = str | tuple[int, int]
+"""Names an axis: a dimension, or the old and new lengths of one that has no name."""
+
+
+class Change:
+    """The arguments of `pm.set_data`, checked against a model but not applied to it.
+
+    Attributes
+    ----------
+    given : dict
+        The new value of each `pm.Data` variable that has one.
+    labels : dict of str to tuple
+        The new labels.
+    keys : dict
+        For each named variable, the key of each axis, or None where nothing is known.
+    old_lengths, new_lengths : dict
+        By key. Only an axis that takes new positions or labels has a new length.
+    responses : set
+        The data variables that are observed.
+    imputed : dict
+        As `rejoined` returns it.
+    graph : list
+        All variables of the model, parents first.
+    """
+
+    def __init__(
+        self, traced: TracedModel, data: Mapping[str, Any] | None, coords: Mapping[str, Any] | None
+    ) -> None:
+        self.traced, model = traced, traced.model
+        self.graph = ordered(model.named_vars.values(), all_inputs)
+        self.given = dict(_checked(model, name, value) for name, value in (data or {}).items())
+        if unknown := [dim for dim in coords or {} if dim not in model.dim_lengths]:
+            raise ValueError(
+                f"`coords` has {quoted(unknown)}, but the model's dimensions are "
+                f"{quoted(model.dim_lengths) or 'unnamed'}."
+            )
+        self.labels = {dim: _as_tuple(labels) for dim, labels in (coords or {}).items()}
+        self.old_lengths: dict[Key, int] = {
+            dim: int(constant(traced.tracer(length))) for dim, length in model.dim_lengths.items()
+        }
+        self.new_lengths: dict[Key, int] = {
+            dim: len(labels) for dim, labels in self.labels.items() if labels != model.coords[dim]
+        }
+        self.keys: dict[Any, list[Key | None]] = {
+            variable: [*model.named_vars_to_dims.get(name, ()), *[None] * variable.ndim][
+                : variable.ndim
+            ]
+            for name, variable in model.named_vars.items()
+        }
+        self.imputed = rejoined(traced)
+        self.keys |= {rv: self.keys[joined] for joined, rv in self.imputed.items()}
+        self.keys |= {length: [dim] for dim, length in model.dim_lengths.items()}
+        self.latent_keys = {key for rv in model.free_RVs for key in self.keys[rv]}
+        self.responses = lineage(model.rvs_to_values[rv] for rv in model.observed_RVs)
+        free = set(model.free_RVs)
+        self._feeding = {
+            rv: lineage([rv, model.rvs_to_values[rv]], free) for rv in model.observed_RVs
+        }
+        self._feeding |= {rv: lineage([rv], free) for rv in self.imputed.values()}
+        self._find_resized()
+        self._find_same_sized()
+        self._find_companions()
+
+    def shape(self, variable: Any) -> Shape:
+        """Return the shape that a variable had in the fit."""
+        return self.traced.tracer(variable).shape
+
+    def keys_along(self, variable: Any, axis: int) -> set[Key]:
+        """Return what an axis of any variable may be, judging by its nearest named ancestors."""
+        if variable in self.keys and (own := self.keys[variable][axis]) is not None:
+            return {own}
+
+        def sources(v: Any) -> Any:
+            if v is not variable and any(self.keys.get(v, ())):
+                return ()
+            gathers = isinstance(operation(v), AdvancedSubtensor) and v.owner.inputs[0].ndim == 1
+            return all_inputs(v)[gathers:]
+
+        keys = {key for v in ordered([variable], sources) for key in self.keys.get(v, ())}
+        length = self.shape(variable)[axis]
+        return {key for key in keys if key is not None and self.old_lengths[key] == length}
+
+    def targets(self, data: Any) -> set[Key | None]:
+        """Return the axes that integer data points into. None marks a use that is not plain."""
+        plain: set[Key | None] = set()
+        doubtful: set[Key | None] = set()
+        free = set(self.traced.model.free_RVs)
+        for variable in self.graph:
+            for axis, index in _indices(variable):
+                if data not in lineage([index]):
+                    continue
+                table = variable.owner.inputs[0]
+                keys = self.keys_along(table, axis)
+                (plain if unwrapped(index) is data else doubtful).update(keys)
+                if not keys and free.isdisjoint(lineage([table])):
+                    length = self.shape(table)[axis]
+                    doubtful.update(k for k in self.new_lengths if self.old_lengths[k] == length)
+            if self._may_decode(variable, data):
+                doubtful.update(self.latent_keys - set(self.keys[data]))
+        doubtful &= self.new_lengths.keys()
+        return plain or (doubtful and {None, *doubtful})
+
+    def _may_decode(self, variable: Any, data: Any) -> bool:
+        """Whether this may turn codes into levels in a way that cannot be followed."""
+        inputs = all_inputs(variable)
+        if not any(unwrapped(v) is data for v in inputs):
+            return False
+        if isinstance(operation(variable), ps.EQ):
+            return all(self.traced.tracer(v).size > 1 for v in inputs)
+        return isinstance(operation(variable), HasInnerGraph)
+
+    def _resize(self, data: Any, axis: int, key: Key) -> None:
+        length = self.given[data].shape[axis]
+        self.keys[data][axis] = key
+        self.old_lengths.setdefault(key, self.shape(data)[axis])
+        wanted = len(self.labels[key]) if key in self.labels else length
+        if (other := self.new_lengths.setdefault(key, wanted)) != length:
+            raise ValueError(
+                f"'{data.name}' has length {length} along '{key}', where the labels or the other "
+                f"data have length {other}."
+            )
+
+    def _find_resized(self) -> None:
+        axes = [(data, k) for data in self.given for k in range(data.ndim)]
+        for data, k in sorted(axes, key=lambda pair: self.keys[pair[0]][pair[1]] is None):
+            key, resized = self.keys[data][k], self.given[data].shape[k] != self.shape(data)[k]
+            if resized or key in self.new_lengths:
+                self._resize(data, k, key or self._guessed_key(data, k))
+
+    def _find_same_sized(self) -> None:
+        """Take data of unchanged shape to be new rows, if it is as long as a response."""
+        for data, value in self.given.items():
+            keys, shape = self.keys[data], self.shape(data)
+            moving = self.new_lengths.keys() - self.latent_keys
+            if value.shape == shape and moving.isdisjoint(keys):
+                rows = self._response_axes(data)
+                for k, (key, length) in enumerate(zip(keys, shape)):
+                    unnamed = [n for name, n in rows if key is None or name is None]
+                    if (key, length) in rows or (k == 0 and length in unnamed):
+                        self._resize(data, k, key or self._guessed_key(data, k))
+                        break
+            for key, length in zip(keys, value.shape):
+                for dim in self.labels.keys() & self.new_lengths.keys() if key is None else ():
+                    if self.old_lengths[dim] == self.new_lengths[dim] == length:
+                        raise ValueError(
+                            f"'{data.name}' has an axis of length {length} that may or may not "
+                            f"follow the new labels of '{dim}'. Give it `dims`."
+                        )
+
+    def _find_companions(self) -> None:
+        """Give other data without dims the rows of the data that feeds the same response."""
+        for data in self.traced.model.data_vars:
+            if data in self.given or self.keys[data][:1] != [None]:
+                continue
+            beside = set().union(*(fed for fed in self._feeding.values() if data in fed))
+            for key in (key for v in beside if v in self.keys for key in self.keys[v]):
+                if key in self.new_lengths and self.old_lengths[key] == self.shape(data)[0]:
+                    self.keys[data][0] = key
+
+    def _response_axes(self, data: Any) -> list[tuple[Key | None, int]]:
+        fed = [rv for rv, feeding in self._feeding.items() if data in feeding]
+        if not fed:  # it may reach a response through a latent, as the inputs of a GP do
+            fed = [rv for rv in self._feeding if data in ordered([rv], all_inputs)]
+        return [pair for rv in fed for pair in zip(self.keys[rv], self.shape(rv))]
+
+    def _guessed_key(self, data: Any, axis: int) -> Key:
+        """Return the dimension that an axis without a name must be, judging by its lengths."""
+        lengths = old, new = self.shape(data)[axis], self.given[data].shape[axis]
+        named = {key for key, length in self._response_axes(data) if key and length == old}
+        fitting = {key for key in named if self.new_lengths.get(key, new) == new} or {
+            key
+            for key, length in self.new_lengths.items()
+            if isinstance(key, str) and (self.old_lengths[key], length) == lengths
+        }
+        if len(fitting) > 1:
+            raise ValueError(
+                f"'{data.name}' may run along any of {quoted(sorted(map(str, fitting)))}. "
+                "Give it `dims`."
+            )
+        return fitting.pop() if fitting else lengths
+
+
+def _indices(variable: Any) -> Iterator[tuple[int, Any]]:
+    """Yield each axis that an indexing operation picks from, with the index."""
+    op, (_, *inputs) = operation(variable), all_inputs(variable) or [None]
+    if isinstance(op, Subtensor | AdvancedSubtensor):
+        inputs = unflatten_index_variables(inputs, op.idx_list)
+    elif not isinstance(op, Index):
+        return
+    yield from ((axis, index) for axis, index in enumerate(inputs) if hasattr(index, "dtype"))
+
+
+def _as_tuple(labels: Any) -> tuple:
+    return tuple(labels.to_numpy() if hasattr(labels, "dims") else labels)
+
+
+def _checked(model: Any, name: str, value: Any) -> tuple[Any, Any]:
+    """Return a data variable and a copy of its new value, in the variable's type."""
+    variables = {data.name: data for data in model.data_vars}
+    if name not in variables:
+        raise ValueError(
+            f"'{name}' is no `pm.Data` of the model, which has {quoted(variables) or 'none'}. "
+            "Only values that the model holds in `pm.Data` can be replaced."
+        )
+    data = variables[name]
+    if hasattr(data.type, "format"):
+        return data, sparse.csr_array(value, dtype=float, copy=True)
+    if hasattr(value, "dims") and set(value.dims) == set(model.named_vars_to_dims.get(name, ())):
+        value = value.transpose(*model.named_vars_to_dims[name])
+    array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else np.asarray(value)
+    if array.ndim != data.ndim:
+        raise ValueError(f"'{name}' must have {data.ndim} axes, not {array.ndim}.")
+    with np.errstate(invalid="ignore"):
+        typed = array.astype(float if np.dtype(data.dtype).kind == "f" else data.dtype)
+    if typed.dtype != float and not np.array_equal(typed, array):
+        raise ValueError(f"'{name}' holds {data.dtype} in the model, and its new values do not.")
+    return data, typed

@@ -1,0 +1,57 @@
+"""What the variables of a PyTensor graph are computed from."""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import pytensor.scalar as ps
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.random.basic import MvNormalRV
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+
+from pymc_lgs.graph.node import ordered
+
+
+def all_inputs(variable: Any) -> Sequence[Any]:
+    """Return the inputs of the operation that gives a variable."""
+    return variable.owner.inputs if variable.owner else ()
+
+
+def is_shared_array(variable: Any) -> bool:
+    """Whether a variable holds numbers that the user can replace."""
+    return isinstance(variable, SharedVariable) and hasattr(variable.type, "dtype")
+
+
+def operation(variable: Any) -> Any:
+    """Return the operation that gives a variable, without the wrapper that broadcasts it."""
+    op = variable.owner and variable.owner.op
+    return getattr(op, "core_op", getattr(op, "scalar_op", op))
+
+
+def value_inputs(variable: Any) -> Sequence[Any]:
+    """Return the inputs of which more than the shape matters."""
+    op = operation(variable)
+    if isinstance(op, Shape | Shape_i):
+        return ()
+    return all_inputs(variable)[isinstance(op, ps.Second) :]
+
+
+def lineage(outputs: Iterable[Any], stop: Container[Any] = ()) -> set[Any]:
+    """Return `outputs` and the variables whose values they read, going no further than `stop`."""
+    return set(ordered(outputs, lambda v: () if v in stop else value_inputs(v)))
+
+
+def unwrapped(variable: Any) -> Any:
+    """Return what a variable is a view, a cast or a transpose of."""
+    while isinstance(operation(variable), TypeCastingOp | DimShuffle | SpecifyShape | ps.Cast):
+        variable = variable.owner.inputs[0]
+    return variable
+
+
+def kernel_inputs(variable: Any) -> set[Any]:
+    """Return what the covariance is computed from, if this is an MvNormal or a Cholesky factor."""
+    if isinstance(operation(variable), Cholesky | MvNormalRV):
+        return lineage(variable.owner.inputs[-1:])
+    return set()

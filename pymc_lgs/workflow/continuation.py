@@ -1,0 +1,253 @@
+"""The new elements of a random variable, given its old ones and its parents."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.scalar as ps
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.moments.means import mean as mean_of
+from pytensor.compile.mode import Mode
+from pytensor.tensor.random.basic import NormalRV
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_lgs.analysis.coefficients import Coefficients
+from pymc_lgs.analysis.conditional import side_by_side
+from pymc_lgs.analysis.extraction import Extraction
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph import linalg, ops
+from pymc_lgs.graph.elementwise import named
+from pymc_lgs.graph.node import Node, Shape
+from pymc_lgs.graph.trace import RANDOM, Tracer
+from pymc_lgs.inference.lineage import operation
+from pymc_lgs.solvers.choose import solve
+from pymc_lgs.solvers.parametric.choose import integrator
+from pymc_lgs.solvers.parametric.family import Family
+from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
+
+type Draw = Callable[[np.random.Generator, Shape, Sequence[Array]], Array]
+
+
+class Fresh(NamedTuple):
+    """An input that the fit knows nothing about.
+
+    Attributes
+    ----------
+    input : Node
+        What is drawn.
+    needs : list of Node
+        What its distribution depends on.
+    draw : callable
+        Takes a generator, the shape of the batch to draw, and a batch for each of `needs`.
+    density : Node or None
+        Its log density, up to a constant, if that is Gaussian.
+    """
+
+    input: Node
+    needs: list[Node]
+    draw: Draw
+    density: Node | None = None
+
+
+def is_elementwise(rv: Any, tracer: Tracer) -> bool:
+    """Whether the elements are independent draws from one of PyMC's own distributions."""
+    op = operation(rv)
+    known = isinstance(op, RandomVariable | SymbolicRandomVariable) and op.ndim_supp == 0
+    if not known or isinstance(op, CustomDistRV | CustomSymbolicDistRV):
+        return False
+    has_signature = isinstance(op, RandomVariable) or op.extended_signature is not None
+    return (
+        has_signature
+        and not any(op.ndims_params)
+        and not any(tracer(v).sources & RANDOM for v in rv.owner.op.dist_params(rv.owner))
+    )
+
+
+def parameters_of(rv: Any, tracer: Tracer) -> list[Node]:
+    """Return the parameters of an elementwise variable, with the variable's axes."""
+    nodes = []
+    for parameter in rv.owner.op.dist_params(rv.owner):
+        node = tracer(parameter)
+        if (own := getattr(parameter.type, "dims", None)) is not None:
+            dims = [dim for dim in rv.type.dims if dim not in own] + list(own)
+            order = [dims.index(dim) for dim in rv.type.dims]
+            node = ops.move(partial(np.transpose, axes=order), ops.padded(node, rv.ndim))
+        nodes.append(ops.padded(node, rv.ndim))
+    return nodes
+
+
+def standard_normal(shape: Shape, tracer: Tracer) -> Fresh:
+    """Return independent noise."""
+    noise = tracer.input("noise", shape)
+    density = ops.combine(ps.mul, -0.5, ops.combine(ps.sqr, noise))
+    return Fresh(noise, [], lambda rng, size, _: rng.standard_normal(size), density)
+
+
+def elementwise_draw(
+    rv: Any, parameters: list[Node], shape: Shape, tracer: Tracer
+) -> tuple[Node, Fresh]:
+    """Return independent elements of `rv`'s kind."""
+    op = operation(rv)
+    if type(op) is NormalRV:
+        mean, sd = parameters
+        sd = ops.checked(sd, "sigma >= 0", np.nan, ops.compare(ps.ge, sd, 0.0))
+        noise = standard_normal(shape, tracer)
+        return ops.combine(ps.add, mean, ops.combine(ps.mul, sd, noise.input)), noise
+
+    def draw(rng: np.random.Generator, size: Shape, batches: Sequence[Array]) -> Array:
+        if isinstance(op, RandomVariable):
+            return op.rng_fn(rng, *batches, size)
+        with pytensor.config.change_flags(cxx=""):
+            mode = Mode(linker="py", optimizer=None)
+            return pm.draw(op.rebuild_rv(*batches, size=size), random_seed=rng, mode=mode)
+
+    value = tracer.input(rv.name, shape, rv.dtype)
+    return value, Fresh(value, parameters, draw)
+
+
+def elementwise_mean(rv: Any, parameters: list[Node], tracer: Tracer) -> Node:
+    """Return the mean of `rv`'s distribution."""
+    op = operation(rv)
+    if type(op) is NormalRV:
+        return parameters[0]
+    blanks = [pytensor.tensor.tensor(dtype=n.dtype.name, shape=n.shape) for n in parameters]
+    if isinstance(op, RandomVariable):
+        copy = op.make_node(rv.owner.inputs[0], None, *blanks).outputs[1]
+    else:
+        copy = op.rebuild_rv(*blanks)
+    return tracer.call([mean_of(copy)], dict(zip(blanks, parameters)))[0]
+
+
+def _times(matrix: Node, vectors: Node) -> Node:
+    column = linalg.matmul(matrix, ops.reshape(vectors, (*vectors.shape, 1)))
+    return ops.reshape(column, column.shape[:-1])
+
+
+def mv_normal_draw(mean: Node, cov: Node, tracer: Tracer) -> tuple[Node, Fresh]:
+    """Return independent vectors, one for each of those in `mean`."""
+    noise = standard_normal(mean.shape, tracer)
+    return ops.combine(ps.add, mean, _times(linalg.cholesky(cov), noise.input)), noise
+
+
+def white_part(cov: Node) -> Node | None:
+    """Return the sum of the diagonal terms of a covariance, if it has any."""
+    cov = linalg.unpadded(cov)
+    while isinstance(cov.op, ops.Check):
+        cov = cov.inputs[0]
+    if named(cov, "add"):
+        parts = [part for part in map(white_part, cov.inputs) if part is not None]
+        return ops.combine(ps.add, *parts) if parts else None
+    if cov.ndim < 2 or cov.shape[-1] != cov.shape[-2] or cov.shape[-1] == 1:
+        return None
+    pattern = Coefficients().factored(cov).scale.reshape(cov.shape)
+    return None if pattern[..., ~np.eye(cov.shape[-1], dtype=bool)].any() else cov
+
+
+def conditioned(
+    mean: Node, covariances: Sequence[Node], old: Node, wanted: Array, tracer: Tracer
+) -> tuple[Node, Fresh]:
+    """Return the `wanted` positions of an MvNormal whose first positions hold `old`.
+
+    `covariances` are the three matrices from which to read the covariance among old elements,
+    between wanted and old ones, and among wanted ones.
+    """
+    count, known = old.shape[-1], np.arange(old.shape[-1])
+    first, cross, last = (
+        ops.move(itemgetter((..., rows[:, None], columns)), matrix)
+        for matrix, rows, columns in zip(
+            covariances, (known, wanted, wanted), (known, known, wanted)
+        )
+    )
+    # One factorisation of the whole judges rounding by the prior variances, not by what is left.
+    root = linalg.cholesky(ops.move(_symmetric_blocks, first, cross, last))
+    head, tail = slice(count), slice(count, None)
+    old_root, link, new_root = (
+        ops.move(itemgetter((..., *block)), root)
+        for block in ((head, head), (tail, head), (tail, tail))
+    )
+    old_mean, new_mean = (ops.move(itemgetter((..., at)), mean) for at in (head, wanted))
+    deviation = ops.combine(ps.sub, old, old_mean)
+    if root.sources:
+        whitened = linalg.solve(old_root, ops.reshape(deviation, (*old.shape, 1)), "lower")
+        shift = _times(link, ops.reshape(whitened, whitened.shape[:-1]))
+    else:
+        gain = linalg.solve(linalg.transpose(old_root), linalg.transpose(link), "upper")
+        shift = _times(linalg.transpose(gain), deviation)
+    noise = standard_normal((*old.shape[:-1], len(wanted)), tracer)
+    return ops.combine(ps.add, new_mean, shift, _times(new_root, noise.input)), noise
+
+
+def _symmetric_blocks(first: Array, cross: Array, last: Array) -> Array:
+    return np.block([[first, cross.mT], [cross, last]])
+
+
+class FromDensity:
+    """Draws an input from any log density that is quadratic in it, such as that of a walk.
+
+    Attributes
+    ----------
+    fresh : Fresh
+        The input and how to draw it.
+    implied : bool
+        Whether the density is in other unknowns than the input, which rules out drawing it.
+    """
+
+    def __init__(self, density: Node, unknown: Node) -> None:
+        extraction = Extraction([density], [unknown])
+        self.fresh = Fresh(unknown, list(extraction.table.nodes), self._draw, density)
+        self.implied, self._whole = bool(extraction.implied), extraction.family
+        self._family, self._used = _without_constants(extraction.family)
+        self._integrator: Any = None
+
+    def log_integral(self, needs: Sequence[Array]) -> float:
+        """Return the log integral over the input, given a batch of one for what it needs."""
+        return solve(self._whole.at(side_by_side(needs, 1)[0])).log_normalizer
+
+    def _draw(self, rng: np.random.Generator, size: Shape, batches: Sequence[Array]) -> Array:
+        coefficients = side_by_side(batches, size[0])[:, self._used]
+        self._integrator = self._integrator or integrator(self._family, coefficients[0])
+        return self._integrator.draw(coefficients, np.ones(size[0], int), rng).reshape(size)
+
+
+def _without_constants(family: Family) -> tuple[Family, Array]:
+    """Drop what only old elements enter, and return which coefficients are still in use."""
+    every = np.arange(family.coefficient_count)
+    if any(block.partner or block.residual.products for block in family.blocks):
+        return family, every
+    blocks = []
+    for block in family.blocks:
+        entries = block.residual.entries
+        rows = np.unique(entries.row[entries.column != CONSTANT])
+        entries = entries.take(np.isin(entries.row, rows))
+        entries = Entries(
+            np.searchsorted(rows, entries.row), *entries[1:3], entries.coefficient_ids()
+        )
+        weights, ids = (np.broadcast_to(x, block.residual.rows)[rows] for x in block[1:3])
+        if len(rows):
+            blocks.append(
+                block._replace(residual=Form(len(rows), entries), weights=weights, coefficient=ids)
+            )
+    linear = family.remainder.entries.take(family.remainder.entries.column != CONSTANT)
+    ids = [linear.coefficient_ids(), *(b.residual.entries.coefficient for b in blocks)]
+    used = np.unique(np.concatenate([[0], *ids, *(b.coefficient for b in blocks)]))
+
+    def renumbered(form: Form) -> Form:
+        ids = np.searchsorted(used, form.entries.coefficient_ids())
+        return Form(form.rows, form.entries._replace(coefficient=ids))
+
+    blocks = [
+        b._replace(
+            residual=renumbered(b.residual), coefficient=np.searchsorted(used, b.coefficient)
+        )
+        for b in blocks
+    ]
+    remainder = renumbered(Form(1, linear))
+    return replace(
+        family, coefficient_count=len(used), blocks=tuple(blocks), remainder=remainder
+    ), used

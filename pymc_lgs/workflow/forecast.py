@@ -1,0 +1,230 @@
+"""What is to be predicted, as nodes in the fit's variables and in fresh noise."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.errors import quoted
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.evaluate import Plan, constant
+from pymc_lgs.graph.node import Node, UntraceableError
+from pymc_lgs.inference.change import Change, Key
+from pymc_lgs.inference.draws import chunks
+from pymc_lgs.inference.lineage import lineage
+from pymc_lgs.inference.merging import Axis, Merged
+from pymc_lgs.inference.results import Labels
+from pymc_lgs.inference.snapshot import Snapshot
+from pymc_lgs.limits import require_memory
+from pymc_lgs.workflow.continuation import Fresh
+from pymc_lgs.workflow.extension import Extension
+from pymc_lgs.workflow.guards import EntangledError, MisfitError, ReinterpretedError
+
+
+def requested(change: Change, var_names: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
+    """Return the variables that must be predicted, and those that are if they can be."""
+    model = change.traced.model
+    if var_names is None:
+        whole = {f"{joined.name}_observed": joined for joined in change.imputed}
+        return [whole.get(rv.name, rv) for rv in model.observed_RVs], list(model.deterministics)
+    known = {v.name: v for v in (*model.basic_RVs, *model.deterministics)}
+    names = [var_names] if isinstance(var_names, str) else var_names
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(known)}.")
+    return [known[name] for name in names], []
+
+
+class Forecast:
+    """The requested variables at the new rows and labels.
+
+    Each axis is first taken for independent rows, which costs nothing for the rows of the fit.
+    Where the graph shows otherwise, it is read again with all old positions.
+
+    Parameters
+    ----------
+    change : Change
+        The new data.
+    var_names : sequence of str or None
+        As in `predict`.
+    point, noise
+        As in `Extension`.
+    forgotten : collection of str
+        Variables whose old rows an updated posterior no longer holds.
+
+    Attributes
+    ----------
+    nodes : dict of str to Node
+        The predictions.
+    fresh : list of Fresh
+        The inputs that they need besides the fit's.
+    restated : set of str
+        As in `Extension`.
+    labels : Labels
+        With the new labels.
+    """
+
+    def __init__(
+        self,
+        change: Change,
+        var_names: Sequence[str] | None,
+        point: Mapping[Node, Array],
+        noise: bool,
+        forgotten: Collection[str] = (),
+    ) -> None:
+        self._change, self._point, self._noise, self._forgotten = change, point, noise, forgotten
+        required, optional = requested(change, var_names)
+        extensions = self._extended(required)
+        self.nodes = {v.name: self._selected(v, extensions) for v in required}
+        for variable in optional:
+            with suppress(ValueError, UntraceableError):
+                node = self._selected(variable, extensions)
+                if variable in extensions[-1].reads or any(_axes(extensions[-1], variable)):
+                    self.nodes[variable.name] = node
+        if not self.nodes:
+            raise ValueError("There is nothing to predict: name some variables in `var_names`.")
+        self._merged = extensions[-1].merged
+        self._require_used(extensions[-1], required)
+        self.fresh = _needed(extensions[-1].fresh, list(self.nodes.values()))
+        self.restated = extensions[-1].restated & {fresh.input.op.name for fresh in self.fresh}
+
+        old = change.traced.model.coords
+        coords = {
+            dim: change.labels.get(dim, old[dim] if axis.kind == "labelled" else None)
+            for dim, axis in self._merged.axes.items()
+            if isinstance(dim, str)
+        }
+        self.labels = Labels(change.traced, Snapshot(change.traced).changed({}, coords))
+
+    def constants(self) -> dict[str, Array]:
+        """Return the data that the predictions go with."""
+        change = self._change
+        values = {
+            data: change.given.get(data, constant(change.traced.tracer(data)))
+            for data in change.traced.model.data_vars
+            if data in change.given
+            or not (any(self._merged.axes_of(data)) or data.name in self._forgotten)
+        }
+        return {
+            data.name: value if data in change.given else value.copy()
+            for data, value in values.items()
+            if data not in change.responses and isinstance(value, np.ndarray)
+        }
+
+    def draw(
+        self, given: Mapping[Node, Array], count: int, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        """Return a draw of each prediction for each of `count` draws of the fit's variables."""
+        stored = sum(node.size for node in self.nodes.values())
+        require_memory(
+            1.1 * count * stored,
+            f"Storing {count:,} draws of {stored:,} values",
+            "Ask for fewer draws, choose `var_names`, or read means and sds from `lgs.predictive`.",
+        )
+        inputs = [*given, *(fresh.input for fresh in self.fresh)]
+        plans = [Plan(fresh.needs, inputs) for fresh in self.fresh]
+        last = Plan(list(self.nodes.values()), inputs)
+        drawn = {name: np.empty((count, *n.shape), n.dtype) for name, n in self.nodes.items()}
+        for rows in chunks(count, sum(plan.width for plan in (*plans, last))):
+            batches = [batch[rows] for batch in given.values()]
+            for fresh, plan in zip(self.fresh, plans):
+                size = (rows.stop - rows.start, *fresh.input.shape)
+                batches.append(fresh.draw(rng, size, plan(*batches)))
+            for (name, store), batch in zip(drawn.items(), last(*batches)):
+                store[rows] = require_finite(name, batch)
+        return drawn
+
+    def _extended(self, variables: list[Any]) -> list[Extension]:
+        change = self._change
+        whole: set[Key] = set()
+        fixed: set[Key] = set()
+        while True:
+            merged = Merged(change, whole, fixed, reuse=not self._forgotten)
+            rows = {key: axis for key, axis in merged.axes.items() if axis.kind == "rows"}
+            extensions = [Extension(merged, v, self._point, self._noise) for v in _readings(merged)]
+            try:
+                for extension in extensions:
+                    for variable in variables:
+                        extension.node(variable)
+                return extensions
+            except EntangledError as error:
+                whole.add(error.key)
+            except MisfitError:
+                if not (same := {key for key, a in rows.items() if len(a.placed) == a.old}):
+                    raise
+                fixed |= same
+            except ReinterpretedError:
+                coords = change.traced.model.coords
+                if not (labelled := {k for k in rows if k in change.labels and coords[k]}):
+                    raise
+                whole |= labelled
+
+    def _selected(self, variable: Any, extensions: list[Extension]) -> Node:
+        *_, node = (extension.node(variable) for extension in extensions)
+        axes = _axes(extensions[-1], variable)
+        if variable.name in self._forgotten and not any(a and a.kind == "rows" for a in axes):
+            raise ValueError(f"An updated posterior holds no rows: '{variable.name}' needs `data`.")
+        for k, axis in enumerate(axes):
+            if axis is not None:
+                at = slice(len(axis.kept), None) if axis.kind != "labelled" else axis.placed
+                node = ops.move(itemgetter((*[slice(None)] * k, at)), node)
+        return node
+
+    def _require_used(self, extension: Extension, variables: list[Any]) -> None:
+        """Refuse where holding a summary at its old value would ignore the new data altogether."""
+        change, model = self._change, self._change.traced.model
+        observed = [v for v in variables if v in model.observed_RVs]
+        feeding = lineage(observed, set(model.free_RVs)) & extension.merged.values.keys()
+        read = set().union(*(extension.reads[rv] for rv in observed))
+        if ignored := [v.name for v in feeding - read - change.responses if v in change.given]:
+            raise ValueError(
+                f"The model uses {quoted(sorted(ignored))} only through a summary over its rows, "
+                "so new rows of it have no prediction."
+            )
+
+
+def require_finite(name: str, values: Array) -> Array:
+    """Return the values of a prediction, unless some are NaN."""
+    if np.isnan(values).any():
+        raise ValueError(
+            f"'{name}' is not defined at the new data: check that it is in the model's domain, "
+            "with no negative scale."
+        )
+    return values
+
+
+def _axes(extension: Extension, variable: Any) -> list[Axis | None]:
+    """Return the `Axis` along which each axis of a traced variable runs, where there is one."""
+    merged, found = extension.merged, []
+    shapes = merged.change.shape(variable), extension.tracer(variable).shape
+    for k, (old, new) in enumerate(zip(*shapes)):
+        fitting = {key for key, a in merged.axes.items() if (a.old, a.length) == (old, new)}
+        keys = merged.change.keys_along(variable, k)
+        if old != new:
+            keys = keys & fitting or fitting
+        axes = [merged.axes[key] for key in keys & fitting]
+        if (len(keys) > 1 and axes) or (old != new and not axes):
+            raise ValueError(
+                f"It is not clear which elements of '{variable.name}' the new data asks for. "
+                "Give it `dims`."
+            )
+        found.append(axes[0] if axes else None)
+    return found
+
+
+def _readings(merged: Merged) -> list[dict[Any, Any]]:
+    """Return the data with which to check the model, and last that with which to predict."""
+    responses = {v: kept for v, kept in merged.overwritten.items() if v in merged.change.responses}
+    readings = [merged.values | merged.overwritten, merged.values | responses]
+    return readings[: 1 + (len(responses) < len(merged.overwritten))]
+
+
+def _needed(fresh: list[Fresh], nodes: list[Node]) -> list[Fresh]:
+    sources, needed = Node(None, nodes, ()).sources, []
+    for item in reversed(fresh):
+        if item.input.sources & sources:
+            needed.append(item)
+            sources |= Node(None, item.needs, ()).sources
+    return needed[::-1]

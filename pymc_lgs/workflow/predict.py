@@ -1,0 +1,226 @@
+"""Prediction for new rows, groups, time steps and GP inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import xarray as xr
+
+from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.degree import Degrees
+from pymc_lgs.analysis.extraction import Extraction
+from pymc_lgs.analysis.partition import partition
+from pymc_lgs.analysis.report import examine
+from pymc_lgs.analysis.traced_model import TracedModel, root_model
+from pymc_lgs.arrays import Seed
+from pymc_lgs.errors import NotConjugateError
+from pymc_lgs.gaussian import Gaussian, SolvedGaussian
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.evaluate import Plan, constant
+from pymc_lgs.graph.node import ordered
+from pymc_lgs.inference.change import Change
+from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.lineage import all_inputs
+from pymc_lgs.inference.marginalize import recovered, variable_draws
+from pymc_lgs.inference.posterior import Posterior, posterior
+from pymc_lgs.inference.sample import sample
+from pymc_lgs.solvers.choose import solve
+from pymc_lgs.workflow.forecast import Forecast, requested, require_finite
+
+
+def predict(
+    model: Any = None,
+    data: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    idata: xr.DataTree | None = None,
+    *,
+    noise: bool = True,
+    var_names: Sequence[str] | None = None,
+    draws: int | None = None,
+    chains: int | None = None,
+    random_seed: Seed = None,
+) -> xr.DataTree:
+    """Draw predictions for new rows, groups, time steps or GP inputs.
+
+    A known label keeps its posterior, wherever it stands in `coords`. A new label is drawn once
+    from its prior, given the known elements and the posterior of its parents.
+
+    Parameters
+    ----------
+    model : pymc.Model or Posterior, optional
+        With the data that it was fitted to. Defaults to the enclosing ``with pm.Model()``.
+        It is not altered.
+    data : mapping, optional
+        New values for `pm.Data`, by name. Indices refer to the new `coords`. The response needs
+        no stand-in.
+    coords : mapping, optional
+        The labels to predict for, by dimension.
+    idata : xarray.DataTree, optional
+        Draws from `lgs.sample` or `pm.sample`; prediction ``i`` goes with draw ``i``. Without
+        them the model is fitted first.
+    noise : bool
+        False gives the mean of each likelihood, and the latent function of a `pm.gp.Marginal`.
+    var_names : sequence of str, optional
+        Observed variables, free ones and Deterministics. Defaults to the observed variables and
+        the Deterministics that follow the new data.
+    draws, chains : int, optional
+        Default to all those of `idata`, or to 1000 and 4.
+    random_seed : int or numpy.random.Generator, optional
+        The same seed gives the same draws.
+
+    Returns
+    -------
+    xarray.DataTree
+        With the groups ``predictions`` and ``predictions_constant_data``.
+
+    Raises
+    ------
+    ValueError
+        If the new data would change what a fitted variable means. The message says how.
+    """
+    rng = np.random.default_rng(random_seed)
+    counts = {"draws": draws, "chains": chains}
+    require_counts(**{name: count for name, count in counts.items() if count is not None})
+    with _fit(model) as (source, traced, forgotten):
+        change = Change(traced, data, coords)
+        required, optional = requested(change, var_names)
+        above = set(ordered([*required, *optional], all_inputs))
+        variables = [variable for variable in traced.variables.values() if variable.rv in above]
+        names = [variable.rv.name for variable in variables]
+        if idata is None:
+            idata = _drawn(source, draws or 1000, chains or 4, names, rng)
+        else:
+            idata = _completed(_first(idata, draws, chains), traced, names, rng)
+        given = variable_draws(idata, traced, variables)
+        point = {node: batch[:1] for node, batch in given.items()}
+        forecast = Forecast(change, var_names, point, noise, forgotten)
+
+    sampled = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")}
+    shape = tuple(map(len, sampled.values()))
+    drawn = forecast.draw(given, shape[0] * shape[1], rng)
+    arrays = {name: batch.reshape(*shape, *batch.shape[1:]) for name, batch in drawn.items()}
+    groups = {"predictions": forecast.labels.dataset(arrays, True).assign_coords(sampled)}
+    if constants := forecast.constants():
+        groups["predictions_constant_data"] = forecast.labels.dataset(constants, False)
+    return xr.DataTree.from_dict(groups)
+
+
+def predictive(
+    model: Any = None,
+    data: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    *,
+    noise: bool = True,
+    var_names: Sequence[str] | None = None,
+) -> dict[str, Gaussian]:
+    """Return the exact predictive distributions of a model that is Gaussian throughout.
+
+    Parameters
+    ----------
+    model, data, coords, noise, var_names
+        As in `predict`.
+
+    Returns
+    -------
+    dict of str to Gaussian
+        What `predict` draws from. By default, nonlinear Deterministics are left out.
+
+    Raises
+    ------
+    NotConjugateError
+        If the posterior or a requested variable is not Gaussian.
+    """
+    fit = model if isinstance(model, Posterior) else posterior(model)
+    with fit.opened() as (conditional, forgotten):
+        traced, rng = conditional.traced, np.random.default_rng(0)
+        inputs = [variable.input for variable in traced.variables.values()]
+        values = [variable.value for variable in traced.variables.values()]
+        point = Plan(values, inputs)(*(rng.standard_normal((1, *node.shape)) for node in inputs))
+        change = Change(traced, data, coords)
+        forecast = Forecast(change, var_names, dict(zip(values, point)), noise, forgotten)
+
+        inputs += [fresh.input for fresh in forecast.fresh]
+        bits = sum(node.sources for node in inputs)
+        densities = [fresh.density for fresh in forecast.fresh if fresh.density is not None]
+        nodes = {k: n for k, n in forecast.nodes.items() if not Degrees(bits).faults(n, 1)}
+        for variable in requested(change, var_names)[0]:
+            if variable.name not in nodes or len(densities) < len(forecast.fresh):
+                raise NotConjugateError(
+                    f"The prediction of '{variable.name}' is not Gaussian. `lgs.predict` draws it."
+                )
+        # A fresh density that includes the old elements takes the place of theirs.
+        terms = [t.node for t in conditional.terms if t.name not in forecast.restated]
+        absent = forecast.restated - {term.name for term in conditional.terms}
+        terms += [ops.combine(ps.neg, t.node) for t in traced.terms if t.name in absent]
+        terms = [node for node in (*terms, *densities) if node.sources]
+        extraction = Extraction(terms, inputs, list(nodes.values()))
+        forms = {name: extraction.form(node) for name, node in nodes.items()}
+
+    family, ones = extraction.family, np.ones(len(extraction.table))
+    solution = solve(family.at(ones))
+    gaussians: dict[str, Gaussian] = {}
+    for name, form in forms.items():
+        layout = forecast.labels.layout(name, nodes[name].shape)
+        gaussians[name] = SolvedGaussian(solution, form.at(ones, family.size), layout)
+        require_finite(name, gaussians[name].mean.to_numpy())
+    return gaussians
+
+
+@contextmanager
+def _fit(model: Any) -> Iterator[tuple[Any, TracedModel, frozenset[str]]]:
+    """Yield what to draw from, its traced model, and the variables that it has forgotten."""
+    if isinstance(model, Posterior):
+        with model.opened() as (conditional, forgotten):
+            yield model, conditional.traced, forgotten
+        return
+    analysis, traced = examine(root_model(model))
+    if traced is None:
+        raise analysis.refusal("This model cannot be read.")
+    yield traced.model, traced, frozenset()
+
+
+def _drawn(
+    source: Any, draws: int, chains: int, names: list[str], rng: np.random.Generator
+) -> xr.DataTree:
+    if not names:
+        empty = xr.Dataset(coords={"chain": np.arange(chains), "draw": np.arange(draws)})
+        return xr.DataTree.from_dict({"posterior": empty})
+    if isinstance(source, Posterior):
+        return source.sample(draws, chains, rng, names)
+    return sample(draws, chains=chains, model=source, random_seed=rng, var_names=names)
+
+
+def _first(idata: xr.DataTree, draws: int | None, chains: int | None) -> xr.DataTree:
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise TypeError("`idata` must be a DataTree with a posterior, as `lgs.sample` returns.")
+    groups = {name: group.to_dataset() for name, group in idata.children.items()}
+    for dim, count in (("draw", draws), ("chain", chains)):
+        if (count or 0) > (held := groups["posterior"].sizes[dim]):
+            raise ValueError(f"`idata` has {held} {dim}s, not the {count} that are asked for.")
+        groups["posterior"] = groups["posterior"].isel({dim: slice(count)})
+    return xr.DataTree.from_dict(groups)
+
+
+def _completed(
+    idata: xr.DataTree, traced: TracedModel, names: list[str], rng: np.random.Generator
+) -> xr.DataTree:
+    """Check that draws are of this fit, and add the Gaussian variables if they lack any."""
+    model = traced.model
+    for group in {"constant_data", "observed_data"} & idata.children.keys():
+        for name, recorded in idata[group].data_vars.items():
+            if name not in model.named_vars or recorded.dtype == object:
+                continue
+            held = np.atleast_1d(constant(traced.node(str(name))))
+            same = held.shape == recorded.shape and (
+                np.array_equal(held, recorded) or np.allclose(held, recorded, 1e-7, 0, True)
+            )
+            if not same:
+                raise ValueError(
+                    f"`idata` was fitted to other values of '{name}' than the model holds now. "
+                    "Leave the model with the data of the fit, and pass the new data in `data`."
+                )
+    if all(name in idata["posterior"] for name in names):
+        return idata
+    return recovered(idata, Conditional(traced, partition(traced).gaussian), names, rng)
