@@ -14,7 +14,7 @@ from pymc_lgs.samplers.weights import effective_size, emphasized, tempered
 _MOST_ROUNDS = 14
 _EASY_ROUNDS = 2  # a shape that is fitted well this soon has no thin ridge to scout along
 _MOST_ATTEMPTS = 4
-_GOOD_EFFICIENCY = 0.65
+_GOOD_EFFICIENCY = 0.73
 _LEAST_EFFICIENCY = 0.06
 
 
@@ -120,5 +120,5 @@ class _Learner:
         joined = np.concatenate([w * share for w, share in zip(weights, worth)]) / sum(worth)
         joined = emphasized(joined, np.concatenate([p.log_density for p in self._pools]))
         points = np.vstack([p.points for p in self._pools])
-        most = 1 if points.shape[1] == 1 else min(3 * self.rounds - 2, 10)
+        most = 1 if points.shape[1] == 1 else min(3 * self.rounds, 10)
         self._proposal = self._proposal.refit(points, joined, most, self._rng)

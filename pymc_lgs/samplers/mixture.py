@@ -12,7 +12,7 @@ from pymc_lgs.samplers.weights import effective_size, log_sum, normalized
 
 _EM_STEPS = 12
 _EM_POINTS = 100  # for each component and coordinate
-_CAUCHY_SHARE = 0.03
+_CAUCHY_SHARE = 0.04
 
 
 @dataclass(frozen=True)

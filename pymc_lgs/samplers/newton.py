@@ -27,6 +27,7 @@ class _Climber:
     height: float
     basis: Array
     root: Array | None = None
+    reach: float = 1.0
     stalls: int = 0
     done: bool = False
 
@@ -57,6 +58,8 @@ class _Climber:
         falls = (heights > self.height) & (heights > np.append(heights[1:], -np.inf))
         best = falls.argmax()
         gain = heights[best] - self.height
+        # Long lines are tried only on evidence, as absurd points can be very slow to evaluate.
+        self.reach = min(6 * self.reach, 36) if best == len(heights) - 1 else 1.0
         if gain > 0:
             self.point, self.height = candidates[best], float(heights[best])
         else:
@@ -72,7 +75,7 @@ def climb(target: Target, starts: Array, heights: Array, known: Sequence[Mode] =
     """
     embed = np.eye(len(target.start))[~target.discrete]
     stencil = _stencil(len(embed))
-    lengths = np.geomspace(1 / 32, 32, 11) if target.cost < 1e-4 else np.geomspace(1 / 16, 16, 5)
+    lengths = 2.0 ** np.arange(-5, 3) if target.cost < 1e-4 else 3.0 ** np.arange(-2, 2)
     basis = _FIRST_SPACING * np.eye(len(embed))
     climbers = [_Climber(m.point, m.log_density, basis, m.root, done=True) for m in known]
     climbers += [_Climber(x, float(h), basis, done=not len(embed)) for x, h in zip(starts, heights)]
@@ -84,7 +87,7 @@ def climb(target: Target, starts: Array, heights: Array, known: Sequence[Mode] =
             break
         around = target.height(np.array([c.point + stencil @ c.basis.T @ embed for c in active]))
         steps = [c.newton_step(values) @ embed for c, values in zip(active, around)]
-        lines = np.array([c.point + np.outer(lengths, s) for c, s in zip(active, steps)])
+        lines = np.array([c.point + np.outer(c.reach * lengths, s) for c, s in zip(active, steps)])
         lines = lines[[not c.done for c in active]]
         for climber, line, values in zip(
             [c for c in active if not c.done], lines, target.height(lines)

@@ -6,8 +6,10 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.profiles import extent
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 
+_STRATA = 5
 _CORE_SDS = 5.0
-_HOPELESS_DROP = 1000.0
+_NEAR = 4.0
+_HOPELESS_DROP = 300.0
 _MIRROR_TOLERANCE = 6.0
 _FARTHEST = 1e9
 _FAR_OFFSETS = np.array([-1e12, -1e4, -10, 0, 10, 1e4, 1e12])
@@ -29,10 +31,13 @@ def first_starts(target: Target, rng: np.random.Generator) -> tuple[Array, Array
     if heights.max() == -np.inf:
         point = _inside_support(target, rng)[None]
         return point, target.height(point)
-    most = 8 if size <= 2 or target.discrete.any() else 4
-    peaks = _isolated(cube, heights)[
-        : target.affordable(0.005 / size**2, 4 if size <= 2 else 1, most)
-    ]
+    most = target.affordable(0.005 / size**2, *((4, 8) if size <= 2 else (1, 4)))
+    peaks = _isolated(cube, heights)[:most]
+    # Which stretch of a changepoint is best cannot be told until the other coordinates have moved.
+    for strata in (_STRATA * cube[:, target.discrete].T).astype(int):
+        best = [np.where(strata == s, heights, -np.inf).argmax() for s in range(_STRATA)]
+        peaks = np.union1d(peaks, best)
+    peaks = peaks[heights[peaks] > -np.inf]
     distant, distant_heights = _distant_location(target, centre, along)
     return np.vstack([points[peaks], distant]), np.append(heights[peaks], distant_heights)
 
@@ -117,7 +122,13 @@ def other_starts(target: Target, mode: Mode) -> Array:
     offsets = np.concatenate([-distances[::-1], [0], distances])
     flips = np.vstack([axes.sum(axis=0), axes, *(axes[i] + axes[:i] for i in range(len(axes)))])
     mirrors = (mode.point - 2 * flips * mode.point)[: target.affordable(0.002, size + 16, 256)]
-    mirrored, along = _heights_and_lines(target, mirrors, mode.point, offsets)
+    near = np.abs(offsets) < _NEAR
+    along = np.full((len(offsets), len(axes)), -np.inf)
+    mirrored, along[near] = _heights_and_lines(target, mirrors, mode.point, offsets[near])
+    # Absurd points can be very slow to evaluate, so a line ends where the density has collapsed.
+    alive = along[near][np.where(offsets < 0, 0, -1)] > mode.log_density - _HOPELESS_DROP
+    steps, lines = np.nonzero(alive & ~near[:, None])
+    along[steps, lines] = target.height(mode.point + offsets[steps, None] * axes[lines])
 
     # Counting the room at each distance makes a low, wide plateau a peak too.
     core = _CORE_SDS * np.linalg.norm(mode.root, axis=1)

@@ -11,6 +11,7 @@ from pymc_lgs.samplers.kriging import Kriging
 from pymc_lgs.samplers.pool import Pool
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 
+_BREAK_EVEN = {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}  # seconds a point, by dimension
 _MOST_NODES = 500
 _DEEPEST_NODE = 40.0  # nats below the mode; lower values would only distort the fit
 _CHECKS = 20
@@ -18,8 +19,7 @@ _CHECKS = 20
 
 def worth_interpolating(target: Target) -> bool:
     """Return whether the density is costly, and smooth in few enough coordinates."""
-    size = len(target.start)
-    return size <= 4 and not target.discrete.any() and target.cost > 2e-6 * 2**size
+    return not target.discrete.any() and target.cost > _BREAK_EVEN.get(len(target.start), np.inf)
 
 
 class Surrogate:
