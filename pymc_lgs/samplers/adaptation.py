@@ -58,18 +58,18 @@ def sufficient_pool(
         pool = learner.adapt()
         if pool.efficiency < _LEAST_EFFICIENCY:
             raise SamplerFailed(f"the best proposal has an efficiency of {pool.efficiency:.1%}")
-        # One heavy point is cheaper to learn from than to dilute, at first.
-        pool = _grown(
-            target, pool, min(demand.shortfall(pool) * len(pool), demand.most), demand, rng
-        )
+        planned = min(demand.shortfall(pool) * len(pool), demand.most)
+        pool = _grown(target, pool, planned, demand, rng)
+        # At first, a heavy point is cheaper to learn from than to dilute.
         limit = min(1.6 * 2**attempt * len(pool), demand.most)
         while (factor := demand.shortfall(pool)) > 1 and factor * len(pool) <= limit:
             pool = _grown(target, pool, factor * len(pool), demand, rng)
         if factor <= 1:
             if learner.rounds <= _EASY_ROUNDS and pool.efficiency > _GOOD_EFFICIENCY:
                 return pool
-            uncovered, joined = scout(target, pool, demand.error / 3, rng)
-            if uncovered < demand.error / 10:
+            uncovered, joined = scout(target, pool, max(demand.error / 10, 20 / len(pool)), rng)
+            # Scouts see only the near part of what is missing, hence the wide margin.
+            if uncovered < demand.error / 30:
                 return pool
             pool = joined
         learner.learn(pool)
