@@ -60,8 +60,10 @@ class Degrees:
         return 0
 
     def at_most(self, most: int, node: Node) -> None:
-        """Record a conflict if the node is quadratic and must be affine."""
-        if self.of(node) > most:
+        """Record a fault if the node's degree is higher."""
+        if most == 0:
+            self.forbid("a variable that is not Gaussian", node)
+        elif self.of(node) > most:
             self._faults.append(self._products[node])
 
     def add(self, node: Node, operands: Iterable[Node]) -> int:

@@ -4,7 +4,7 @@ For ``x = cumsum(e)`` the equations are ``x[t] - x[t - 1] - e[t] = 0``. Solving 
 make every row dense, so they are solved for ``e`` wherever that is possible.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,12 +20,14 @@ from pymc_lgs.indices import repeated
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 
 _MOST_ROUNDS = 32
+_TINY = 1e-6
+_CHEAP_DENSE = 2000
 _MOST_FILL = 8
 _ALWAYS_FILL = 100_000
 
 
 class FillError(Exception):
-    """The eliminated columns depend on so many others that nothing sparse is left."""
+    """The equations have no sparse and accurate solution, so a dense form is better."""
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Substitution:
 
 
 def eliminate(
-    equations: Entries, latents: int, count: int, table: Coefficients
+    equations: Entries, totals: Array, latents: int, count: int, table: Coefficients
 ) -> tuple[Substitution, Entries]:
     """Solve each equation for one column.
 
@@ -70,6 +72,8 @@ def eliminate(
     equations : Entries
         Each row sums to zero, and is numbered by the implied column that it defines, in which its
         coefficient is 1.
+    totals : ndarray
+        The rows that are to be solved for their own columns.
     latents, count : int
         The columns below `latents` are the model's own; `count` is the number of all.
 
@@ -83,9 +87,8 @@ def eliminate(
     budget = _MOST_FILL * len(equations.row) + _ALWAYS_FILL
     remaining, rounds, volumes = coalesced(equations), [], []
     for _ in range(_MOST_ROUNDS):
-        if not len(remaining.row) or not len(
-            (pivots := _pivots(remaining, latents, count, table)).row
-        ):
+        pivots = _pivots(remaining, totals, latents, count, table)
+        if not len(pivots.row):
             break
         pivot_of = np.full(count, -1)
         pivot_of[pivots.row] = np.arange(len(pivots.row))
@@ -112,22 +115,35 @@ def eliminate(
     return replace(substitution, budget=np.inf), Entries.joined(volumes)
 
 
-def _pivots(equations: Entries, latents: int, count: int, table: Coefficients) -> Entries:
+def _pivots(
+    equations: Entries, totals: Array, latents: int, count: int, table: Coefficients
+) -> Entries:
     """Choose, for as many equations as possible, a column that stands in no other."""
-    column = equations.column
-    alone = (np.bincount(column + 1, minlength=count + 1)[column + 1] == 1) & (column != CONSTANT)
-    candidates = where(equations, alone & (column != equations.row))
+    row, column = equations.row, equations.column
+    alone = (np.bincount(column + 1, minlength=1)[column + 1] == 1) & (column != CONSTANT)
+    candidates = where(equations, alone & (column != row) & ~np.isin(row, totals))
     if candidates.coefficient is not None:
         candidates = where(candidates, table.never_zero(candidates.coefficient))
     implied = candidates.column >= latents
     # A few pivots on implied columns would run a recurrence backwards, which is not stable.
-    if implied.sum() < max(64, (column == equations.row).sum() // _MOST_ROUNDS):
+    if implied.sum() < max(64, (column == row).sum() // _MOST_ROUNDS):
         candidates = where(candidates, ~implied)
-    preference = (-abs(candidates.value), candidates.coefficient_ids() != 0, candidates.row)
-    if np.bincount(candidates.row, minlength=1).max() <= 1:
-        return candidates
-    candidates = select(candidates, np.lexsort(preference))
-    return where(candidates, np.diff(candidates.row, prepend=-1) > 0)
+    if np.bincount(candidates.row, minlength=1).max() > 1:
+        preference = (-abs(candidates.value), candidates.coefficient_ids() != 0, candidates.row)
+        candidates = select(candidates, np.lexsort(preference))
+        candidates = where(candidates, np.diff(candidates.row, prepend=-1) > 0)
+    return _without_tiny(candidates, latents)
+
+
+def _without_tiny(pivots: Entries, latents: int) -> Entries:
+    """Drop the pivots that would make a latent a difference of nearly equal states."""
+    plain = pivots.coefficient_ids() == 0
+    sizes = abs(pivots.value[plain])
+    if not len(sizes) or sizes.min() > _TINY * sizes.max():
+        return pivots
+    if latents <= _CHEAP_DENSE:
+        raise FillError
+    return where(pivots, ~plain | (abs(pivots.value) > _TINY * np.quantile(sizes, 0.1)))
 
 
 def _log_volume(pivots: Entries, table: Coefficients) -> Entries:
@@ -152,7 +168,9 @@ def _forward(equations: Entries, count: int, table: Coefficients, budget: int) -
     return substitution
 
 
-def as_tree(sums: Entries, first: int, count: int, forms: Sequence[Form]) -> Entries:
+def as_tree(
+    sums: Entries, count: int, make_room: Callable[[int], int], forms: Sequence[Form]
+) -> Entries:
     """Rewrite equations with long sums as short ones, through partial sums over a tree.
 
     The tree follows the links that `forms` make between columns, so that it adds few new ones.
@@ -161,13 +179,20 @@ def as_tree(sums: Entries, first: int, count: int, forms: Sequence[Form]) -> Ent
     ----------
     sums : Entries
         The summands, negated, in the rows of their totals. The totals themselves are left out.
-    first, count : int
-        Summand ``i`` gets the new implied column ``first + i``. `count` includes those.
+    count : int
+        The number of columns so far.
+    make_room : callable
+        Adds as many implied columns as it is asked for, and returns the first.
     """
+    largest = np.zeros(count)
+    np.maximum.at(largest, sums.row, abs(sums.value))
+    # A summand that hardly counts would be lost in a difference of partial sums.
+    in_tree = (sums.column != CONSTANT) & (abs(sums.value) > 100 * _TINY * largest[sums.row])
+    direct, sums = where(sums, ~in_tree), where(sums, in_tree)
     size = len(sums.row)
+    first, count = make_room(size), count + size
     summand_of = np.full(count + 1, -1)
     summand_of[sums.column] = np.arange(size)
-    summand_of[CONSTANT] = -1
     links = [np.empty((2, 0), int)]
     for form in forms:
         inside = where(form.entries, summand_of[form.entries.column] >= 0)
@@ -181,7 +206,7 @@ def as_tree(sums: Entries, first: int, count: int, forms: Sequence[Form]) -> Ent
     own = first + np.arange(size)
     above = np.where(parent < 0, sums.row, first + parent)
     steps = Entries(np.concatenate([own, above]), np.tile(own, 2), np.repeat([1.0, -1.0], size))
-    return Entries.joined([steps, sums._replace(row=own)])
+    return Entries.joined([steps, sums._replace(row=own), direct])
 
 
 def _forest(links: Array, group: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
 from pymc_lgs.analysis.coefficients import Coefficients
 from pymc_lgs.analysis.elimination import FillError, Substitution, as_tree, eliminate
-from pymc_lgs.analysis.entries import coalesced, every, shifted, where
+from pymc_lgs.analysis.entries import coalesced, every, shifted
 from pymc_lgs.analysis.lowering import Columns, Lowering, Product
 from pymc_lgs.analysis.lowering_rules import stride_of, summands
 from pymc_lgs.arrays import Array
@@ -122,17 +122,18 @@ class Extraction:
                 (sums if isinstance(node.op, ops.Reduce) else pieces).append(
                     self._definition(node, own)
                 )
+        terms = coalesced(Entries.joined(sums))
         if sums:
-            terms = coalesced(Entries.joined(sums))
-            pieces.append(where(terms, terms.column == CONSTANT))
-            terms = where(terms, terms.column != CONSTANT)
             sources = Node(None, self.implied, ()).sources
-            first = columns.start(Node(None, (), terms.row.shape, sources=sources))
-            pieces.append(as_tree(terms, first, columns.count, residuals))
 
-        latents = sum(node.size for node in self._latents)
+            def make_room(size: int) -> int:
+                return columns.start(Node(None, (), [size], sources=sources))
+
+            pieces.append(as_tree(terms, columns.count, make_room, residuals))
+
+        latents, equations = sum(node.size for node in self._latents), Entries.joined(pieces)
         self._substitution, volume = eliminate(
-            Entries.joined(pieces), latents, columns.count, self.table
+            equations, np.unique(terms.row), latents, columns.count, self.table
         )
         self._kept = np.flatnonzero(~self._substitution.replaced[:-1])
         self._renumbered = np.full(columns.count + 1, CONSTANT)

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from pymc.distributions.distribution import PartialObservedRV
+
 from pymc_lgs.analysis.degree import Conflict, Degrees, Obstacle
 from pymc_lgs.analysis.traced_model import Term, TracedModel, Variable
 from pymc_lgs.errors import quoted
@@ -34,6 +36,10 @@ def partition(traced: TracedModel) -> Partition:
     while True:
         degrees = Degrees(sum(v.input.sources for v in block.values()))
         faults = [(term, fault) for term in traced.terms for fault in degrees.faults(term.node, 2)]
+        # A variable's own value can hold its parents: an MvNormal's is its mean plus a spread.
+        for name, variable in traced.variables.items():
+            term = Term(name, "prior", variable.value)
+            faults += [(term, fault) for fault in degrees.faults(term.node, int(name in block))]
         if not faults:
             break
         # Obstacles leave no choice, and removing their variables may settle a conflict.
@@ -59,6 +65,8 @@ def partition(traced: TracedModel) -> Partition:
 def distribution_name(rv: Any) -> str:
     """Return the name under which users know a variable's distribution."""
     op = rv.owner.op
+    if isinstance(op, PartialObservedRV):
+        return distribution_name(rv.owner.inputs[0])
     op = getattr(op, "core_op", op)
     return getattr(op, "_print_name", [type(op).__name__])[0]
 

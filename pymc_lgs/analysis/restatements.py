@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
-from pymc.distributions.multivariate import CARRV
+from pymc.distributions.multivariate import CARRV, MatrixNormalRV
 from pymc.distributions.transforms import ZeroSumTransform
 from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
@@ -83,9 +83,11 @@ def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
 
 
 def restated_density(rv: Any, tracer: Tracer) -> Node | None:
-    """Return the density of a CAR, or an MvNormal given by its precision; otherwise None."""
+    """Return the density of a CAR, a MatrixNormal or an MvNormal by precision; otherwise None."""
     if type(rv.owner.op) is CARRV:
         return _car(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:6]))
+    if type(rv.owner.op) is MatrixNormalRV:
+        return _matrix_normal(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:]))
     parameters = _mv_normal_parameters(rv, tracer)
     if parameters is None or (precision := _precision(parameters[1])) is None:
         return None
@@ -96,6 +98,16 @@ def restated_density(rv: Any, tracer: Tracer) -> Node | None:
     scale = reduced(combine(ps.sub, combine(ps.log, pivots), _HALF_LOG_TWO_PI), [-1])
     density = combine(ps.sub, scale, combine(ps.mul, 0.5, form))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _matrix_normal(value: Node, mean: Node, row_root: Node, column_root: Node) -> Node:
+    """A sum of squares, where PyMC takes the trace of a matrix of products."""
+    white = linalg.solve(row_root, combine(ps.sub, value, mean), "lower")
+    white = linalg.solve(column_root, linalg.transpose(white), "lower")
+    rows, columns = (combine(ps.log, move(_diagonal, root)) for root in (row_root, column_root))
+    scales = reshape(rows, (*rows.shape[:-1], 1, -1)), reshape(columns, (*columns.shape, 1))
+    half_squares = combine(ps.mul, 0.5, combine(ps.sqr, white))
+    return combine(ps.neg, combine(ps.add, half_squares, *scales, _HALF_LOG_TWO_PI))
 
 
 def _diagonal(matrices: Array) -> Array:

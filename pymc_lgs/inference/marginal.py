@@ -1,6 +1,8 @@
 """The density of the hyperparameters with the latents integrated out, and the way back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +13,19 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference.draws import Recorder, chunks
+from pymc_lgs.samplers import independence
+from pymc_lgs.samplers.independence import Chains
 from pymc_lgs.samplers.modes import find_mode
-from pymc_lgs.samplers.target import Mode, Target
+from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.parametric.choose import integrator
+from pymc_lgs.solvers.parametric.fast import TOLERANCE
 from pymc_lgs.solvers.parametric.integrator import Integrator
 
 _SECONDS_PER_ELEMENT = 1e-9
+_HASTY_ERROR = 1e-2
+_SKIPPED_MASS = 1e-4
+_RETRIED_SIZE = 6
 
 
 class Marginal:
@@ -67,25 +75,67 @@ class Marginal:
         cost = self.integrator.cost + _SECONDS_PER_ELEMENT * conditional.evaluation.work
         return Target(self.log_density, conditional.start, conditional.discrete, cost)
 
-    def log_density(self, theta: Array) -> Array:
-        """Return the log density of each row: minus infinity off the support, NaN on failure."""
+    def log_density(self, theta: Array, hasty: bool = False) -> Array:
+        """Return the log density of each row: minus infinity off the support, NaN on failure.
+
+        Points far in the tails, such as a scale of 1e-9, need extended precision and would take
+        most of the time. With `hasty` they count as failures.
+        """
         values = np.empty(len(theta))
+        integrate = self._hasty_log_normalizer if hasty else self.integrator.log_normalizer
         for rows in chunks(len(theta), self.conditional.evaluation.width):
             rest, coefficients = self.conditional.evaluate(theta[rows])
             possible = np.isfinite(rest)
             values[rows] = rest
             if possible.any():
-                chosen = coefficients if possible.all() else coefficients[possible]
-                values[rows][possible] += self.integrator.log_normalizer(chosen)
+                values[rows][possible] += integrate(
+                    coefficients if possible.all() else coefficients[possible]
+                )
         return values
+
+    def _hasty_log_normalizer(self, coefficients: Array) -> Array:
+        values, errors = self.integrator.estimate(coefficients)
+        usable = errors < np.clip(-1e-6 * values, _HASTY_ERROR, None)
+        self._skipped += len(usable) - int(usable.sum())
+        return np.where(usable, values, np.nan)
+
+    def _is_easy(self, modes: Sequence[Mode]) -> bool:
+        """Whether the modes are far from the points that a hasty evaluation skips."""
+        points = np.array([mode.point for mode in modes])
+        return bool(
+            (self.integrator.estimate(self.conditional.coefficients(points))[1] < TOLERANCE).all()
+        )
+
+    def _hasty_target(self) -> Target:
+        self._skipped = 0
+        return replace(self.target, log_density=partial(self.log_density, hasty=True))
 
     def modes(self, rng: np.random.Generator) -> Sequence[Mode]:
         """Find the peaks of the density, and tune the integration to the highest."""
-        modes = find_mode(self.target, rng)
-        peak = max(modes, key=lambda mode: mode.log_mass).point
-        self.conditional.verify(peak)
-        self._centre(self.conditional.coefficients(peak[None])[0])
+        try:
+            modes = find_mode(self._hasty_target(), rng)
+        except SamplerFailed:
+            modes = ()
+        if not (modes and self._is_easy(modes)):
+            modes = find_mode(self.target, rng)
+        self.conditional.verify(modes[0].point)
+        self._centre(self.conditional.coefficients(modes[0].point[None])[0])
         return modes
+
+    def sample(
+        self, draws: int, chains: int, rng: np.random.Generator, progress: Callable[[float], None]
+    ) -> Chains:
+        """Return chains of ``theta``, or raise `SamplerFailed`."""
+        modes = self.modes(rng)
+        if self._is_easy(modes):
+            try:
+                run = independence.sample(self._hasty_target(), modes, draws, chains, rng, progress)
+                if run.failed_mass < _SKIPPED_MASS or not self._skipped:
+                    return run
+            except SamplerFailed:
+                if not self._skipped or len(modes[0].point) > _RETRIED_SIZE:
+                    raise
+        return independence.sample(self.target, modes, draws, chains, rng, progress)
 
     def completed(
         self,

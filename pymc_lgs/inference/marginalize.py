@@ -141,7 +141,7 @@ def recovered(
 
 def marginal_model(marginal: Marginal) -> pm.Model:
     """Build the PyMC model of a `Marginal`."""
-    from pymc_lgs.inference.marginal_op import LogNormalizer  # loads Numba
+    from pymc_lgs.inference.marginal_op import log_normalizer  # loads Numba
 
     conditional = marginal.conditional
     model, integrated = conditional.traced.model, set(conditional.gaussian)
@@ -167,7 +167,7 @@ def marginal_model(marginal: Marginal) -> pm.Model:
     added = ops.checked(total(own), "", -np.inf, *conditional.conditions)
     plus, minus, *parts = restate([added, total(stand_ins), *conditional.coefficient_nodes], given)
     coefficients = pt.concatenate([part.ravel().astype("float64") for part in parts])
-    integral, _ = LogNormalizer(marginal.integrator)(coefficients)
+    integral = log_normalizer(marginal.integrator, coefficients)
 
     with pm.Model(model=None) as reduced:
         for dim, length in model.dim_lengths.items():

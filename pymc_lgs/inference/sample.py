@@ -23,7 +23,6 @@ from pymc_lgs.inference.marginalize import marginal_model, recovered
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.progress import progress_bar
 from pymc_lgs.inference.results import Labels, reported
-from pymc_lgs.samplers import independence
 from pymc_lgs.samplers.target import SamplerFailed
 
 _log = logging.getLogger("pymc_lgs")
@@ -131,10 +130,7 @@ def _by_independence(
     began, conditional = time.perf_counter(), marginal.conditional
     chains, draws = settings["chains"], settings["draws"]
     with progress_bar(settings["progressbar"] and not settings.get("quiet")) as show:
-        modes = marginal.modes(rng)
-        run = independence.sample(
-            marginal.target, modes, draws, chains, rng, lambda done: show("Hyperparameters", done)
-        )
+        run = marginal.sample(draws, chains, rng, lambda done: show("Hyperparameters", done))
         batches = conditional.unpack(run.theta.reshape(chains * draws, -1))
         given = {v.input: batch for v, batch in zip(conditional.hyperparameters, batches)}
         try:

@@ -15,6 +15,9 @@ TOLERANCE = 1e-8
 UNRESOLVED = 2e23
 """The inflation at which double-double arithmetic has eight digits left."""
 
+UNRESOLVED_PRECISION = 1e14
+"""The inflation at which a precision given in float64 may be a singular one, rounded."""
+
 
 def is_sum_of_squares(problem: Problem) -> bool:
     """Say whether no block can cancel another."""

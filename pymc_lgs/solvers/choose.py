@@ -10,6 +10,7 @@ from pymc_lgs.solvers.accuracy import (
     EPSILON,
     TOLERANCE,
     UNRESOLVED,
+    UNRESOLVED_PRECISION,
     inflation,
     is_accurate,
     is_sum_of_squares,
@@ -120,7 +121,8 @@ def by_extended_cholesky(problem: Problem) -> Solution:
         raise UnidentifiedError(
             f"The posterior of {names} is improper, or too close to improper for float64. {error}"
         ) from None
-    require_identified(problem, inflation(factor, factor.magnitude), UNRESOLVED)
+    limit = UNRESOLVED if is_sum_of_squares(problem) else UNRESOLVED_PRECISION
+    require_identified(problem, inflation(factor, factor.magnitude), limit)
     return mode.precisely_refined(problem, factor)
 
 

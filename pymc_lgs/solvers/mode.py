@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers import double_double as dd
 from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE, inflation, is_sum_of_squares
@@ -69,7 +70,18 @@ def precisely_refined(
     problem: Problem, factor: Factor, start: Array | None = None
 ) -> FactoredSolution:
     """Return the solution by Newton steps whose residuals and gradients are pairs of floats."""
-    return _climb(problem, factor, start, _precise_slope)[0]
+    solution, slope = _climb(problem, factor, start, _precise_slope)
+    # What the last step added was computed in float64, and must not have swamped the total.
+    if EPSILON * abs(slope.log_density) > TOLERANCE / 10 * (
+        problem.size + abs(solution.log_normalizer)
+    ):
+        names = quoted(problem.name_columns(np.arange(problem.size)))
+        raise UnidentifiedError(
+            f"The posterior of {names} is "
+            "narrower than the spacing of float64 numbers. Raise the smallest scale in the model, "
+            "or centre the data."
+        )
+    return solution
 
 
 def _solution(factor: Factor, mean: Array, peak: float) -> FactoredSolution:

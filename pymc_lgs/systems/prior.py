@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.choose import solve
@@ -95,16 +95,7 @@ class Prior:
     def condition(self, likelihood: Likelihood) -> Solution:
         """Return the posterior of ``v``."""
         blocks = self.blocks + self._blocks_of(likelihood)
-        solution = solve(Problem(self.size, blocks, self._name_columns, None, likelihood.constant))
-        if (precision := self.blocks[0].partner) is not None:
-            # The solver takes a precision's entries as exact, so rounding can hide a singular one.
-            inflation = precision.matrix.tocsr().diagonal() * solution.variances(
-                identity(self.size)
-            )
-            if np.finfo(float).eps * inflation.sum() > 0.01:
-                names = quoted(self.axis.names(np.flatnonzero(inflation > inflation.max() / 100)))
-                raise UnidentifiedError(f"`prior_precision` is singular, and leaves {names} free.")
-        return solution
+        return solve(Problem(self.size, blocks, self._name_columns, None, likelihood.constant))
 
     @cached_property
     def solution(self) -> Solution:

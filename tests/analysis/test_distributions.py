@@ -274,3 +274,12 @@ def test_named_dimensions():
     post = lgs.posterior(named)
     assert_matches(post, plain)
     assert post["mean"].mean.dims == ("row", "column")
+
+
+@pytest.mark.parametrize("place", ["mean", "covariance"])
+def test_a_kernel_that_no_term_reads_is_still_examined(place):
+    with pm.Model() as model:
+        a = pm.Normal("a", shape=12)
+        pm.MvNormal("b", *((pt.tanh(a), S12) if place == "mean" else (a, S12 + pt.diag(a**2))))
+    analysis = lgs.analyze(model)
+    assert (analysis.gaussian, analysis.remaining) == (["b"], ["a"])

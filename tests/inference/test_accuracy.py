@@ -185,3 +185,31 @@ def test_icar_beside_a_flat_intercept():
     cov, found = np.linalg.inv(precision), lgs.posterior(model).joint("u", "a")
     np.testing.assert_allclose(found.mean, cov @ design.T @ y, atol=1e-10)
     np.testing.assert_allclose(found.sd, np.sqrt(np.diag(cov)), rtol=1e-8)
+
+
+def test_noise_below_the_spacing_of_floats_is_refused():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("z", shape=30) * 0.37, 1e-30, observed=NOISE)
+    with pytest.raises(lgs.UnidentifiedError, match="'z'"):
+        lgs.posterior(model)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_singular_precision_is_refused_however_it_was_rounded(seed):
+    root = np.random.default_rng(seed).normal(size=(5, 4))
+    with pm.Model() as model:
+        z = pm.Flat("z", shape=5)
+        pm.Potential("penalty", -z @ (root @ root.T) @ z)
+    with pytest.raises(lgs.UnidentifiedError, match="'z'"):
+        lgs.posterior(model)
+
+
+@pytest.mark.parametrize("size", [300, 3000])
+@pytest.mark.parametrize("operation", [pt.sum, pt.cumsum])
+def test_tiny_weights_in_a_long_sum(operation, size):
+    weights = np.where(np.arange(size) % 17 == 3, 1e-12, np.cos(np.arange(size)) + 2)
+    with pm.Model() as model:
+        pm.Normal("y", operation(weights * pm.Normal("z", shape=size)).ravel()[-1], observed=40.0)
+    gain = weights / (1 + weights @ weights)
+    found = lgs.posterior(model)["z"]
+    np.testing.assert_allclose([found.mean, found.sd**2], [40 * gain, 1 - gain * weights], atol=1e-9)

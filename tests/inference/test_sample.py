@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import pymc_lgs as lgs
 from pymc_lgs.inference import draws as draws_module
-from pymc_lgs.inference import sample as sample_module
+from pymc_lgs.samplers import independence
 from pymc_lgs.samplers.target import SamplerFailed
 
 EFFECT = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
@@ -177,7 +177,7 @@ def test_a_failed_check_changes_the_route(monkeypatch, schools_answer):
     def fail(*arguments):
         raise SamplerFailed("for the test")
 
-    monkeypatch.setattr(sample_module.independence, "sample", fail)
+    monkeypatch.setattr(independence, "sample", fail)
     draws = lgs.sample(model=schools(), **QUIET).posterior
     assert draws.attrs["route"] == "marginal NUTS"
     assert_mean(draws.theta.sel(school="A"), schools_answer[2])

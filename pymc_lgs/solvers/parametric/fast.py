@@ -54,15 +54,19 @@ class FastRoute(Integrator):
 
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
-        result = np.empty(len(coefficients))
+        values, errors = self.estimate(coefficients)
+        return np.where(_trusted(values, errors), values, np.nan)
+
+    def estimate(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normalisers, trusted or not, and their estimated errors."""
+        values, errors = np.empty((2, len(coefficients)))
 
         def work(rows: slice) -> None:
-            values, error, _ = self.solve(coefficients[rows])
-            result[rows] = np.where(_trusted(values, error), values, np.nan)
+            values[rows], errors[rows], _ = self.solve(coefficients[rows])
 
-        jobs = chunks.slices(len(result), self.floats, self.fewest)
-        chunks.run(work, jobs, self.cost * len(result))
-        return result
+        jobs = chunks.slices(len(values), self.floats, self.fewest)
+        chunks.run(work, jobs, self.cost * len(values))
+        return values, errors
 
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""

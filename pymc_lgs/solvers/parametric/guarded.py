@@ -22,6 +22,11 @@ class Guarded(Integrator):
             result[declined] = self._exact.log_normalizer(coefficients[declined])
         return result
 
+    def estimate(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return what the fast route alone gives, and its estimated errors."""
+        values, errors = self.fast.estimate(coefficients)
+        return values + self._log_jacobian, errors
+
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
         draws = self._basis.restore(self.fast.draw(coefficients, repeats, rng))

@@ -32,6 +32,10 @@ class Integrator(ABC):
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
 
+    def estimate(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return quick log normalisers, and the rounding error that each may have."""
+        return self.log_normalizer(coefficients), np.zeros(len(coefficients))
+
     @abstractmethod
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``, one draw a row."""

@@ -53,6 +53,10 @@ class Nearby(Integrator):
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
         return self._route.log_normalizer(coefficients)
 
+    def estimate(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normalisers, trusted or not, and their estimated errors."""
+        return self._route.estimate(coefficients)
+
     def gradient(self, coefficients: Array) -> tuple[float, Array]:
         """Return the log normaliser and its gradient at one vector of coefficients."""
         return self._route.gradient(coefficients)

@@ -1,0 +1,103 @@
+"""`lgs.sample` against NUTS, in effective draws of the worst variable per second."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+import pymc_lgs as lgs
+from benchmarks import models
+from benchmarks.harness import Race, add
+
+SETTINGS = {"chains": 4, "random_seed": 1, "progressbar": False}
+INSTEVAL = Path(__file__).parents[2] / "shared/reference/published/insteval.csv"
+
+
+def worst_ess(idata):
+    import arviz as az
+
+    return float(min(values.min() for values in az.ess(idata).data_vars.values()))
+
+
+def same_means(ours, theirs):
+    """Compare within Monte Carlo error, unless the peer's chains cannot be trusted."""
+    import arviz as az
+
+    names = [name for name in theirs.posterior if name in ours.posterior]
+    errors = [az.mcse(tree, var_names=names) for tree in (ours, theirs)]
+    gaps = (
+        abs(
+            ours.posterior[name].mean(("chain", "draw"))
+            - theirs.posterior[name].mean(("chain", "draw"))
+        )
+        / (np.hypot(errors[0][name], errors[1][name]) + 1e-12)
+        for name in names
+    )
+    if max(float(gap.max()) for gap in gaps) < 5:
+        return True
+    return "peer unconverged" if worst_ess(theirs) < 400 else False
+
+
+def nuts(model, sampler):
+    options = {"cores": 2, "blas_cores": 2, "compute_convergence_checks": False}
+    return pm.sample(model=model, nuts_sampler=sampler, **options, **SETTINGS)
+
+
+def against_nuts(group, name, build, for_peer=None, samplers=("nutpie", "pymc")):
+    def setup():
+        model = build()
+        theirs = for_peer() if for_peer else model
+        peers = {sampler: partial(nuts, theirs, sampler) for sampler in samplers}
+        return Race(lambda: lgs.sample(model=model, **SETTINGS), peers, same_means, worst_ess)
+
+    add(group, name, setup)
+
+
+def insteval():
+    table = pd.read_csv(INSTEVAL)
+    return models.factors([pd.factorize(table[column])[0] for column in "sd"], table["y"])
+
+
+for name, build in {
+    "regression, 10,000 x 50": lambda: models.regression(),
+    "eight schools": lambda: models.schools(),
+    "eight schools, centred": lambda: models.schools(centred=True),
+    "varying slopes, 85 groups": lambda: models.varying_slopes(),
+    "varying slopes, centred": lambda: models.varying_slopes(centred=True),
+    "correlated slopes": lambda: models.correlated_slopes(),
+    "crossed, 1,000 x 300": lambda: models.crossed(),
+    "local level, 2,000 steps": lambda: models.local_level(),
+}.items():
+    against_nuts("scales", name, build)
+against_nuts(
+    "scales",
+    "GP, 200 points (marginalised by hand for the peer)",
+    lambda: models.gaussian_process(),
+    for_peer=lambda: models.gaussian_process(marginal=True),
+    samplers=["nutpie"],
+)
+against_nuts("exact", "draws: regression, 10,000 x 50", lambda: models.regression(known=True))
+
+for name, build in {
+    "regression, 300 x 7": lambda: models.regression(300, 7),
+    "regression, a weight for each of 30,000 rows": lambda: models.regression(
+        30_000, 20, weighted=True
+    ),
+    "regression, 100 x 5,000": lambda: models.regression(100, 5000),
+    "400 very unbalanced groups": lambda: models.varying_slopes(6000, 400, balance=0.2),
+    "three crossed factors": lambda: models.crossed(9000, (500, 120, 12)),
+    "three nested factors": lambda: models.crossed(9000, (1200, 120, 12), nested=True),
+    "local level as a cumsum": lambda: models.local_level(700, spelling="cumsum"),
+    "Poisson, 30 groups": lambda: models.counts(),
+}.items():
+    against_nuts("shapes", name, build, samplers=["nutpie"])
+
+for groups in (10, 40, 200):
+    build = partial(models.scale_per_group, groups)
+    against_nuts("many", f"a scale for each of {groups} groups", build, samplers=["nutpie"])
+against_nuts("many", "horseshoe, 100 x 50", models.horseshoe, samplers=["nutpie"])
+
+if INSTEVAL.exists():
+    against_nuts("insteval", "InstEval, 73,421 rows", insteval, samplers=["nutpie"])
