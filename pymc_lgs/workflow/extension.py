@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
+from pytensor.scan.op import Scan
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random.basic import MvNormalRV
 
 from pymc_lgs.analysis.conditional import total
@@ -22,6 +26,8 @@ from pymc_lgs.inference.lineage import all_inputs, value_inputs
 from pymc_lgs.inference.merging import Merged, is_old
 from pymc_lgs.workflow import continuation, guards
 from pymc_lgs.workflow.continuation import Fresh
+
+_SERIES = CumOp | Scan | RandomWalkRV | AutoRegressiveRV | EulerMaruyamaRV | CustomSymbolicDistRV
 
 
 class Extension:
@@ -101,6 +107,9 @@ class Extension:
             raise guards.MisfitError(output, error) from None
         if altered := reads & self._altered:
             guards.require_covariates(variable, node, altered, free)
+        if isinstance(apply.op, _SERIES):
+            before = self._fit.tracer(variable).shape
+            guards.require_next_steps(self.merged, before, node.shape, timed=bool(reads))
         if shape is not None:
             node = self._random(variable, shape, reads)
         elif not altered and self._is_summary(variable, node, reads):

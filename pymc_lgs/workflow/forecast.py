@@ -19,6 +19,7 @@ from pymc_lgs.inference.merging import Axis, Merged
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers import blas
 from pymc_lgs.workflow.continuation import Fresh
 from pymc_lgs.workflow.extension import Extension
 from pymc_lgs.workflow.guards import EntangledError, MisfitError, ReinterpretedError
@@ -127,13 +128,15 @@ class Forecast:
         plans = [Plan(fresh.needs, inputs) for fresh in self.fresh]
         last = Plan(list(self.nodes.values()), inputs)
         drawn = {name: np.empty((count, *n.shape), n.dtype) for name, n in self.nodes.items()}
-        for rows in chunks(count, sum(plan.width for plan in (*plans, last))):
-            batches = [batch[rows] for batch in given.values()]
-            for fresh, plan in zip(self.fresh, plans):
-                size = (rows.stop - rows.start, *fresh.input.shape)
-                batches.append(fresh.draw(rng, size, plan(*batches)))
-            for (name, store), batch in zip(drawn.items(), last(*batches)):
-                store[rows] = require_finite(name, batch)
+        # Each draw's matrices are too small for BLAS's threads to do more than wait on each other.
+        with blas.single_threaded():
+            for rows in chunks(count, sum(plan.width for plan in (*plans, last))):
+                batches = [batch[rows] for batch in given.values()]
+                for fresh, plan in zip(self.fresh, plans):
+                    size = (rows.stop - rows.start, *fresh.input.shape)
+                    batches.append(fresh.draw(rng, size, plan(*batches)))
+                for (name, store), batch in zip(drawn.items(), last(*batches)):
+                    store[rows] = require_finite(name, batch)
         return drawn
 
     def _extended(self, variables: list[Any]) -> list[Extension]:

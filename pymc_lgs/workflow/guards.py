@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pymc.distributions.transforms import _default_transform
 from pytensor.tensor.elemwise import CAReduce
 
@@ -11,7 +12,7 @@ from pymc_lgs.analysis.partition import distribution_name
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Plan
-from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.node import Node, Shape
 from pymc_lgs.inference.change import Change, Key
 from pymc_lgs.inference.lineage import all_inputs, kernel_inputs, lineage, unwrapped
 from pymc_lgs.inference.merging import Merged, agree
@@ -136,6 +137,28 @@ def require_free_to_grow(model: Any, rv: Any, elementwise: bool) -> None:
             f"'{rv.name}' cannot gain elements, because the Potential {quoted(tied)} may be part "
             "of their prior."
         )
+
+
+def require_next_steps(merged: Merged, before: Shape, after: Shape, timed: bool) -> None:
+    """Refuse new times that are not the next steps of a series, since each counts as one step.
+
+    With `timed`, the series reads data that may give each step its own length.
+    """
+    growths = set(np.subtract(after, before))
+    for dim, labels in merged.coords().items():
+        axis, times = merged.axes[dim], pd.Index(labels or ())
+        if axis.growth not in growths or times.dtype.kind not in "iufmM":
+            continue
+        steps = (times[1:] - times[:-1]).to_numpy().astype(float)
+        old, new = steps[: axis.old - 1], steps[axis.old - 1 :]
+        if not len(old) or len(set(np.sign(old))) > 1:
+            continue
+        even = not timed and np.allclose(old, old[0], atol=0)
+        if (new * old[0] <= 0).any() or (even and not np.allclose(new, old[0], atol=0)):
+            raise ValueError(
+                f"The model takes one step for each label of '{dim}', so the new labels must "
+                f"follow {times[axis.old - 1]} in order and without gaps."
+            )
 
 
 def require_same_past(rv: Any, changing: set[Any], free: set[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -114,6 +115,23 @@ def test_a_series_that_cannot_continue(latent, reason):
         lgs.predictive(series(latent), coords={"time": [T]})
 
 
+@pytest.mark.parametrize("times", [[T + 1], [T + 1, T], [-1]])
+@pytest.mark.parametrize("kind", SERIES)
+def test_times_that_are_not_the_next_steps(kind, times):
+    with pytest.raises(ValueError, match=f"follow {T - 1} in order and without gaps"):
+        lgs.predictive(series(SERIES[kind][1]), coords={"time": times})
+
+
+def test_months_are_steps_although_their_lengths_differ():
+    months = pd.date_range("2020", periods=T + 2, freq="MS", tz="UTC")
+    with pm.Model(coords={"time": months[:T]}) as model:
+        pm.Normal("y", walk(), SD, observed=Y, dims="time")
+    found = lgs.predictive(model, coords={"time": months[T:]})["y"]
+    assert_moments(found, *with_noise(autoregression(1, range(T + 2))))
+    with pytest.raises(ValueError, match="in order"):
+        lgs.predictive(model, coords={"time": months[T:][::-1]})
+
+
 def test_a_series_with_gaps():
     gaps = np.arange(T) % 7 == 4
     with (
@@ -148,7 +166,9 @@ def process(form, labelled=False, scale=lambda: 1.0):
         if form == "HSGP":
             f = pm.gp.HSGP([60], L=[15.0], cov_func=kernel).prior("f", x, **dims)
         else:
-            f = pm.gp.Latent(cov_func=kernel).prior("f", x, form == "rotated", **dims)
+            f = pm.gp.Latent(cov_func=kernel).prior(
+                "f", x, reparameterize=form == "rotated", **dims
+            )
         pm.Normal("y", f, SD, observed=Y, **dims)
     return model
 

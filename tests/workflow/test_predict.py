@@ -6,6 +6,7 @@ import pymc.dims as pmd
 import pytensor.sparse as pts
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 from scipy import sparse, stats
 
 import pymc_lgs as lgs
@@ -304,10 +305,22 @@ def test_draws_of_the_scales_are_enough(hierarchy):
     assert lgs.predict(model, idata=idata, draws=5, chains=1)["predictions"]["y"].shape == (1, 5, N)
 
 
+def test_draws_as_other_samplers_record_them():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("b") * pm.Data("x", X[:, 0]) + pm.Data("c", 1.0), observed=Y)
+    groups = {"posterior": {"b": (["chain", "draw"], [[2.0]])}, "constant_data": {"c": 1.0}}
+    idata = xr.DataTree.from_dict({name: xr.Dataset(group) for name, group in groups.items()})
+    assert lgs.predict(model, {"x": [3]}, idata=idata, noise=False)["predictions"]["y"].item() == 7
+
+
 def test_draws_from_other_data_are_refused(hierarchy):
     other = hierarchy[0].copy()
     other.set_data("g", CODES[::-1])
     with pytest.raises(ValueError, match="fitted to other values of 'g'"):
+        lgs.predict(other, idata=hierarchy[1])
+    other.set_data("g", CODES)
+    other.set_dim("group", 4, list("wxyz"))
+    with pytest.raises(ValueError, match="other labels for 'group'"):
         lgs.predict(other, idata=hierarchy[1])
 
 
