@@ -97,7 +97,7 @@ def predict(
         point = {node: batch[:1] for node, batch in given.items()}
         forecast = Forecast(change, var_names, point, noise, forgotten)
 
-    sampled = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")}
+    sampled = {dim: idata["posterior"].dataset[dim].to_numpy() for dim in ("chain", "draw")}
     shape = tuple(map(len, sampled.values()))
     drawn = forecast.draw(given, shape[0] * shape[1], rng)
     arrays = {name: batch.reshape(*shape, *batch.shape[1:]) for name, batch in drawn.items()}
