@@ -65,13 +65,15 @@ def as_reported(model: Any, idata: Any) -> xr.DataTree | None:
 
 def as_sampled(model: Any, idata: xr.DataTree) -> xr.DataTree:
     """Return draws of the variables of `pymc_model(model)`, undoing what Bambi did to them."""
-    if not is_bambi(model) or not _is_reported(idata):
+    if not _is_reported(idata):
         return idata
+    if not is_bambi(model):
+        raise TypeError("`idata` holds Bambi's own intercept, so pass the `bambi.Model` with it.")
     pymc_model(model)
     try:
         return model._re_center_intercept(idata)
     except KeyError:
-        names = quoted(idata["posterior"].data_vars)
+        names = quoted(map(str, idata["posterior"].data_vars))
         raise ValueError(f"`idata` must hold every term of the model, not only {names}.") from None
 
 

@@ -29,7 +29,7 @@ def log_prior_mass(conditional: Conditional, theta: Array) -> float:
         zip((v.rv.name for v in conditional.hyperparameters), conditional.unpack(theta[None]))
     )
     return sum(
-        _log_mass(traced, name, known)
+        log_mass(traced, name, known)
         for name, variable in traced.variables.items()
         if isinstance(variable.rv.owner.op, _MAY_LACK_A_CONSTANT)
     )
@@ -52,7 +52,7 @@ def _is_flat(variable: Variable, traced: TracedModel) -> bool:
     return any(isinstance(op, FlatRV | HalfFlatRV) for op in ops)
 
 
-def _log_mass(traced: TracedModel, name: str, known: dict[str, Array]) -> float:
+def log_mass(traced: TracedModel, name: str, known: dict[str, Array]) -> float:
     """Integrate one prior over its own variable, at two values of the variables above it."""
     terms = [term for term in traced.terms if term.name == name]
     degrees = Degrees(traced.variables[name].input.sources)

@@ -1,0 +1,176 @@
+"""Cross-validation with the Gaussian variables integrated out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_lgs.analysis.conditional import side_by_side
+from pymc_lgs.analysis.traced_model import UnreadableModelError, root_model
+from pymc_lgs.arrays import Array, Seed
+from pymc_lgs.errors import NotConjugateError, UnidentifiedError, quoted
+from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.node import Node
+from pymc_lgs.inference import bambi
+from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.marginalize import hyperparameter_draws
+from pymc_lgs.inference.sample import sample
+from pymc_lgs.solvers import blas
+from pymc_lgs.workflow.averaging import averaged
+from pymc_lgs.workflow.elpd import CrossValidation, exact_result, labeller, sampled_result
+from pymc_lgs.workflow.folds import Groups, ImproperFoldError, point_scores
+from pymc_lgs.workflow.grouping import group_codes
+from pymc_lgs.workflow.joint import JointFamily
+from pymc_lgs.workflow.observations import Observations
+
+_FEWEST_DRAWS = 100
+
+
+def loo(
+    model: Any = None,
+    idata: xr.DataTree | None = None,
+    groups: Any = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    draws: int = 1000,
+    random_seed: Seed = 0,
+) -> CrossValidation:
+    """Predict each observation, or each group of them, from all the others without refitting.
+
+    The Gaussian variables are integrated in closed form. Only the remaining ones, if there are
+    any, get Pareto-smoothed importance weights.
+
+    Parameters
+    ----------
+    model : pymc.Model or bambi.Model, optional
+        Defaults to the enclosing ``with pm.Model()``.
+    idata : xarray.DataTree, optional
+        A fit of the model, from which the remaining variables are read. By default they are drawn.
+    groups : array_like or dict of str to array_like, optional
+        A label for each element or each row of the observed variable; with several of those, a
+        dict by name. Observations with the same label are left out together and scored jointly.
+    var_names : str or sequence of str, optional
+        The observed variables to leave out. Defaults to all. The others stay in every fit.
+    draws : int
+        The most draws of the remaining variables to use. A longer `idata` is thinned evenly.
+    random_seed : int or numpy.random.Generator, optional
+        For those draws, when there is no `idata`.
+
+    Returns
+    -------
+    arviz.ELPDDataLOO
+        Pointwise, and ready for `az.compare`. It also holds the LOO-PIT values in `pit`, and the
+        Monte Carlo error of `elpd` in `mcse`.
+
+    Raises
+    ------
+    NotConjugateError
+        If a likelihood that is to be left out is neither Gaussian nor LogNormal.
+    UnidentifiedError
+        If the posterior is improper, or would be without one of the observations or groups.
+    """
+    require_counts(draws=draws)
+    inner = root_model(bambi.pymc_model(model))
+    try:
+        observations = Observations(inner, _observed_names(inner, var_names))
+    except UnreadableModelError as error:
+        raise NotConjugateError(f"{error}. Use `az.loo`.") from None
+    if idata is not None:
+        _require_fit_of(observations, idata)
+    conditional, scorer = observations.conditional, _Scorer(observations, groups)
+    labelled = labeller(observations, scorer.labels)
+    if not conditional.hyperparameters:
+        scores = scorer({})
+        conditional.verify(conditional.start)
+        return exact_result(scores, labelled)
+
+    if idata is None:
+        names = [variable.rv.name for variable in conditional.hyperparameters]
+        # Twice the draws that are needed, so that thinning leaves them nearly independent.
+        idata = sample(-(-draws // 2), model=inner, var_names=names, random_seed=random_seed)
+    given, count = _thinned(
+        hyperparameter_draws(bambi.as_sampled(model, idata), conditional), draws
+    )
+    conditional.verify(conditional.start)
+    averages, totals = averaged(
+        lambda k: scorer({node: batch[k : k + 1] for node, batch in given.items()}),
+        side_by_side(list(given.values()), count),
+        smooth=not conditional.discrete.any(),
+    )
+    return sampled_result(averages, totals, labelled, pointwise=groups is None)
+
+
+class _Scorer:
+    """Scores every fold, given a batch of one value for each hyperparameter."""
+
+    def __init__(self, observations: Observations, groups: Any) -> None:
+        self._observations, conditional = observations, observations.conditional
+        self._family = JointFamily(observations)
+        self._unknowns = conditional.family.size
+        self._inputs = [variable.value for variable in conditional.hyperparameters]
+        self._plan = Plan(conditional.coefficient_nodes, self._inputs)
+        self.labels: Array | None = None
+        self._score, self._log_jacobian = point_scores, observations.log_jacobian
+        if groups is not None:
+            codes, self.labels = group_codes(groups, observations)
+            self._score = Groups(codes).scores
+            self._log_jacobian = np.bincount(codes, observations.log_jacobian)
+
+    def __call__(self, values: dict[Node, Array]) -> Array:
+        coefficients = side_by_side(self._plan(*(values[node] for node in self._inputs)), 1)[0]
+        try:
+            with np.errstate(all="ignore"), blas.threads_for(self._unknowns**3):
+                scores = self._score(self._family.at(coefficients))
+        except FloatingPointError:
+            raise self._observations.conditional.not_finite() from None
+        except ImproperFoldError as error:
+            raise UnidentifiedError(
+                f"Without {self._describe(error.folds)} the posterior is improper, or too nearly "
+                "so for float64, and predicts nothing. Give a proper prior to the variables that "
+                "no other observation informs."
+            ) from None
+        if not np.isfinite(scores).all():
+            raise self._observations.conditional.not_finite()
+        scores[:2] += self._log_jacobian
+        return scores
+
+    def _describe(self, folds: Array) -> str:
+        any_of = "any one of " if len(folds) > 1 else ""
+        if self.labels is None:
+            return any_of + self._observations.describe(folds)
+        return f"{any_of}the group{'s' if any_of else ''} {quoted(self.labels[folds])}"
+
+
+def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[str]:
+    names = [rv.name for rv in model.observed_RVs]
+    if var_names is not None:
+        wanted = [var_names] if isinstance(var_names, str) else var_names
+        # PyMC renames a variable that has missing values.
+        meant = {name: name if name in names else f"{name}_observed" for name in wanted}
+        if unknown := [name for name in meant if meant[name] not in names]:
+            raise ValueError(
+                f"`var_names` has {quoted(unknown)}, but {quoted(names)} are observed."
+            )
+        names = [name for name in names if name in meant.values()]
+    if not names:
+        raise ValueError("There is no observed variable to leave out.")
+    return names
+
+
+def _require_fit_of(observations: Observations, idata: Any) -> None:
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise TypeError("`idata` must be a DataTree with a posterior. Pass `groups` by keyword.")
+    fitted = idata["observed_data"].data_vars if "observed_data" in idata.children else {}
+    for name, data in observations.data.items():
+        if name in fitted and not np.array_equal(np.unique(fitted[name]), np.unique(data)):
+            raise ValueError(f"`idata` was fitted to other data for '{name}' than the model holds.")
+
+
+def _thinned(given: dict[Node, Array], most: int) -> tuple[dict[Node, Array], int]:
+    available = len(next(iter(given.values())))
+    count = min(available, most)
+    if count < _FEWEST_DRAWS:
+        raise ValueError(f"Importance weights need at least {_FEWEST_DRAWS} draws, not {count}.")
+    kept = np.arange(count) * available // count
+    return {node: batch[kept] for node, batch in given.items()}, count
