@@ -72,6 +72,7 @@ def _check_marginal(draft, twisted):
         assert not refused, f"{refused} are Gaussian but were refused"
 
     thetas = 0.5 * draft.rng.standard_normal((2, len(conditional.start)))
+    thetas = np.where(conditional.discrete, thetas > -0.2, thetas)
     references, expected = [], []
     for theta in thetas:
         given, log_jacobian = _values_at(theta, conditional, draft)

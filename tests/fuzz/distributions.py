@@ -175,6 +175,25 @@ def autoregressive(draft, centre):
     return Distribution(make, Free(shape), density, [start, rhos, sd])
 
 
+def euler_maruyama(draft, centre):
+    shape = (max(centre.size, 2),)
+    level, pull, sd = fitted(draft, centre, ()), scale(draft) * 0.7, scale(draft) * 1.1
+
+    def density(x, level, pull, sd):
+        steps = densities.normal(np.diff(x, axis=0) - 0.1 * pull * (level - x[:-1]), sd * 0.1**0.5)
+        return total(densities.normal(x[0], 1.3), steps)
+
+    make = partial(
+        pm.EulerMaruyama,
+        dt=0.1,
+        sde_fn=lambda x, level, pull, sd: (pull * (level - x), sd),
+        sde_pars=[level.symbolic, pull.symbolic, sd.symbolic],
+        init_dist=pm.Normal.dist(0, 1.3),
+        shape=shape,
+    )
+    return Distribution(make, Free(shape), density, [level, pull, sd])
+
+
 def _connected_graph(rng, size):
     nodes, links = np.arange(1, size), np.zeros((size, size), int)
     links[nodes, nodes - 1] = links[nodes, rng.integers(nodes)] = 1
@@ -232,7 +251,7 @@ def flat_prior(draft, centre):
 
 
 _STRUCTURED = [mv_normal, stacked_mv_normal, matrix_normal, kronecker_normal]
-_STRUCTURED += [walk, vector_walk, autoregressive, car]
+_STRUCTURED += [walk, vector_walk, autoregressive, euler_maruyama, car]
 PRIORS = [normal] * 12 + [flat_prior, mv_normal, zero_sum_normal] * 2 + [icar, *_STRUCTURED]
 LIKELIHOODS = [normal] * 18 + [log_normal, mv_normal] * 2 + _STRUCTURED
 IMPUTABLE = [normal, mv_normal, stacked_mv_normal, walk]

@@ -88,7 +88,7 @@ class Draft:
         return f"{stem}{self._names}"
 
     def length(self, most):
-        lengths = [n for n in (SHORT if self.one_in(4) else self.size.lengths) if n <= most]
+        lengths = [n for n in (SHORT if self.one_in(5) else self.size.lengths) if n <= most]
         return self.pick(*(lengths or [n for n in SHORT if n <= max(most, 1)]))
 
     def shape(self, most):

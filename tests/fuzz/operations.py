@@ -110,6 +110,9 @@ def update(draft, x):
     target = draft.pick(x, x, fixed(np.zeros(x.shape)))
     constant = target is x and draft.one_in(4)
     values = coefficient(draft, shape) if constant else companion(draft, draft.part_of(shape))
+    if x.ndim == 1 and values.ndim == 1 and len(shape) == 2:
+        # `np.add.at` misreads a vector that it should broadcast, so PyMC would be no reference.
+        values = broadcast(values, shape)
 
     def numeric(target, values):
         target, values = aligned(target, values)
@@ -206,6 +209,10 @@ def reduce(draft, x):
     return _reduction(draft, x, keepdims=draft.one_in(3))
 
 
+def weighted_sum(draft, x):
+    return _reduction(draft, x * coefficient(draft, x.shape), keepdims=False)
+
+
 def centre(draft, x):
     return x - _reduction(draft, x, keepdims=True)
 
@@ -213,7 +220,7 @@ def centre(draft, x):
 def cumsum(draft, x):
     x, axis = with_axis(draft, x)
     spelling = draft.pick(axis, axis - x.ndim)
-    steps = x * scale(draft, x.shape) if draft.one_in(2) else x
+    steps = x * draft.pick(scale, coefficient)(draft, x.shape) if draft.one_in(2) else x
     sums = derived(lambda x: pt.cumsum(x, spelling), lambda x: np.cumsum(x, axis), steps)
     return sums / x.shape[axis] ** 0.5
 
@@ -228,4 +235,4 @@ ARITHMETIC = [shift, multiply, divide, add, outer_sum, disguised_identity, switc
 INDEXING = [index, take, update]
 MOVES = [stack, stack_scalars, concatenate, split, reshape, transpose, expand, tile, repeat, roll]
 MOVES += [diagonal, triangle]
-SUMS = [cumsum, reduce, centre, diff]
+SUMS = [cumsum, cumsum, reduce, weighted_sum, centre, diff]

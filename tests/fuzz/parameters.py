@@ -49,6 +49,11 @@ _HYPERPRIORS = {
         None,
         lambda x: summed(-abs(x - 0.1) / 1.3 - np.log(2.6)),
     ),
+    "binary": (
+        lambda name, shape: pm.Bernoulli(name, 0.7, shape=shape),
+        None,
+        lambda x: summed(np.log(np.where(x, 0.7, 0.3))),
+    ),
     "logarithm": (
         lambda name, shape: pm.Normal(name, 0.1, 1.3, shape=shape),
         None,
@@ -120,8 +125,13 @@ def coefficient(draft, shape=()):
     if not wants_hyperparameter(draft):
         if draft.one_in(4):
             return draft.data(draft.rng.integers(-2, 3, shape))
+        if draft.one_in(6):
+            draft.recipe.append("of many magnitudes")
+            return draft.data(np.exp(-4 * draft.rng.standard_normal(shape) ** 2))
         return draft.noise(shape)
-    match draft.step(["signed", "times data", "regression", "curve", "scale"]):
+    match draft.step(["signed", "times data", "regression", "curve", "indicator", "scale"]):
+        case "indicator":
+            return _spread(draft, "binary", shape) * 1.3
         case "signed":
             return _spread(draft, "real", shape)
         case "times data":

@@ -40,6 +40,8 @@ def _random_point(draft, mode):
     inputs, points, log_jacobian = [], {}, 0.0
     for name, free in draft.free.items():
         coordinates = 0.5 * draft.rng.standard_normal((free.dimension, 1))
+        if draft.model[name].dtype == "int64":
+            coordinates = (coordinates > 0).astype(int)
         value = given = free.spanned(coordinates)[..., 0]
         if free.backward:
             value, log_volume = free.backward(given)
