@@ -6,24 +6,47 @@ an ordinary distribution be built once for all variables of one type.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.timeseries import EulerMaruyamaRV
 from pymc.logprob.basic import conditional_logp
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
-from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.internals import is_zero_sum_check
 from pymc_lgs.graph.node import Node, UntraceableError, ordered
 from pymc_lgs.graph.trace import RANDOM, Tracer
 
-ZERO_SUM_CHECK = "mean(value, axis=n_zerosum_axes) = 0"
+
+class _Derivation(NamedTuple):
+    """Log densities of `values`, over `blanks` that stand for variables of the model."""
+
+    values: list[Any]
+    logps: list[Any]
+    blanks: dict[Any, Any]
+    settings: dict[Any, Array]
+    """The sizes and the like that were built in."""
+    reusable: bool
+    """False where a user's function took part, which might answer differently next time."""
+
+    def holds_for(self, tracer: Tracer) -> bool:
+        nodes = {variable: tracer(variable) for variable in self.settings}
+        return all(
+            not node.sources and np.array_equal(constant(node), self.settings[variable])
+            for variable, node in nodes.items()
+        )
+
+
+_DERIVATIONS: WeakKeyDictionary[Any, _Derivation] = WeakKeyDictionary()
 
 
 def log_densities(rvs: Sequence[Any], tracer: Tracer, sums_to_zero: bool = False) -> list[Node]:
@@ -39,18 +62,26 @@ def log_densities(rvs: Sequence[Any], tracer: Tracer, sums_to_zero: bool = False
         blanks, values, logps = _template(apply.op, types, rvs[0].type, pytensor.config.floatX)
         arguments = dict(zip(blanks, parameters))
     else:
-        copies, arguments = _isolated(rvs, tracer)
-        values = [rv.type() for rv in rvs]
-        logps = _derived(copies, values)
+        derivation = _DERIVATIONS.get(rvs[0])
+        if derivation is None or not derivation.holds_for(tracer):
+            derivation = _isolated(rvs, tracer)
+            if derivation.reusable:
+                _DERIVATIONS[rvs[0]] = derivation
+        values, logps = derivation.values, derivation.logps
+        arguments = {blank: tracer(variable) for blank, variable in derivation.blanks.items()}
     if sums_to_zero:
         logps = _without_zero_sum_check(logps)
     return tracer.call(logps, arguments | {value: tracer(rv) for value, rv in zip(values, rvs)})
 
 
 def _is_plain(op: Any) -> bool:
+    return isinstance(op, RandomVariable) and _is_built_in(op)
+
+
+def _is_built_in(op: Any) -> bool:
     """Whether the density is fixed by the operation alone, and not by a user's function."""
-    built_in = type(op).__module__.startswith(("pytensor.", "pymc."))
-    return built_in and isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV)
+    custom = isinstance(op, CustomDistRV | CustomSymbolicDistRV | EulerMaruyamaRV)
+    return not custom and type(op).__module__.startswith(("pytensor.", "pymc."))
 
 
 @lru_cache(maxsize=512)
@@ -69,13 +100,14 @@ def _derived(rvs: list[Any], values: list[Any]) -> list[Any]:
         raise UntraceableError(f"PyMC cannot derive its density ({error})") from None
 
 
-def _isolated(rvs: Sequence[Any], tracer: Tracer) -> tuple[list[Any], dict[Any, Node]]:
-    """Copy the variables with the unregistered draws inside them, such as a walk's steps."""
+def _isolated(rvs: Sequence[Any], tracer: Tracer) -> _Derivation:
+    """Derive from copies of the variables and of the draws in them, such as a walk's steps."""
 
     def inside(variable: Any) -> bool:
         return variable in rvs or bool(tracer(variable).sources & RANDOM)
 
-    copies, arguments = {}, {}
+    copies: dict[Any, Any] = {}
+    blanks, settings, reusable = {}, {}, True
     for variable in ordered(rvs, lambda v: v.owner.inputs if inside(v) else ()):
         if variable in copies:
             continue
@@ -83,14 +115,18 @@ def _isolated(rvs: Sequence[Any], tracer: Tracer) -> tuple[list[Any], dict[Any, 
         if inside(variable):
             apply = variable.owner.clone_with_new_inputs([copies[v] for v in variable.owner.inputs])
             copies.update(zip(variable.owner.outputs, apply.outputs))
+            reusable &= _is_built_in(apply.op)
         elif node.dtype == object:
             copies[variable] = variable if variable.owner is None else variable.type()
         elif _is_setting(variable, node):
-            copies[variable] = pt.constant(np.asarray(constant(node), variable.dtype))
+            settings[variable] = np.array(constant(node), variable.dtype)
+            copies[variable] = pt.constant(settings[variable])
         else:
             copies[variable] = variable.type()
-            arguments[copies[variable]] = node
-    return [copies[rv] for rv in rvs], arguments
+            blanks[copies[variable]] = variable
+    values = [rv.type() for rv in rvs]
+    logps = _derived([copies[rv] for rv in rvs], values)
+    return _Derivation(values, logps, blanks, settings, reusable)
 
 
 def _is_setting(variable: Any, node: Node) -> bool:
@@ -100,11 +136,5 @@ def _is_setting(variable: Any, node: Node) -> bool:
 
 
 def _without_zero_sum_check(logps: list[Any]) -> list[Any]:
-    checks = {
-        variable: variable.owner.inputs[0]
-        for variable in ancestors(logps)
-        if variable.owner is not None
-        and isinstance(variable.owner.op, CheckAndRaise)
-        and variable.owner.op.msg == ZERO_SUM_CHECK
-    }
+    checks = {v: v.owner.inputs[0] for v in ancestors(logps) if is_zero_sum_check(v)}
     return [checks[v] if v in checks else graph_replace(v, checks, strict=False) for v in logps]

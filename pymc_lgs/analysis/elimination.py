@@ -11,7 +11,6 @@ from functools import cached_property
 import numpy as np
 import pytensor.scalar as ps
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from pymc_lgs.analysis.coefficients import Coefficients, Scaled
 from pymc_lgs.analysis.entries import coalesced, copies, select, spans, where
@@ -213,11 +212,13 @@ def _forest(links: Array, group: Array) -> Array:
     """Return each node's parent in one shallow spanning tree for each group; -1 for its root."""
     size = len(group)
     graph = sparse.coo_array((np.ones(links.shape[1]), tuple(links)), (size + 1, size + 1))
-    _, component = csgraph.connected_components(graph, directed=False)
+    _, component = sparse.csgraph.connected_components(graph, directed=False)
     roots = np.unique(component[:size], return_index=True)[1]
     roots = roots[np.argsort(group[roots], kind="stable")]
     hub = sparse.coo_array((np.ones(len(roots)), (np.full(len(roots), size), roots)), graph.shape)
-    parent = csgraph.breadth_first_order(graph + hub, size, directed=False)[1][:size].astype(int)
+    parent = sparse.csgraph.breadth_first_order(graph + hub, size, directed=False)[1][:size].astype(
+        int
+    )
     # The components of a group hang together as a binary heap.
     start = np.searchsorted(group[roots], group[roots])
     rank = np.arange(len(roots)) - start

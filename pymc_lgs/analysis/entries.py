@@ -1,5 +1,6 @@
 """Index arithmetic on sparse entries that keeps repeated values as broadcast views."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -47,10 +48,16 @@ def every(count: int, row: Array | None = None, value: float = 1.0) -> Entries:
     return Entries(elements if row is None else row, elements, repeated(value, count))
 
 
+def _mapped(entries: Entries, function: Callable[[Array], Array]) -> Entries:
+    row, column, value, ids = entries
+    return Entries(
+        function(row), function(column), function(value), ids if ids is None else function(ids)
+    )
+
+
 def select(entries: Entries, which: Array) -> Entries:
     """Return the entries at the positions `which`."""
-    row, column, value, coefficient = (a if a is None else pick(a, which) for a in entries)
-    return Entries(row, column, value, coefficient)
+    return _mapped(entries, lambda a: pick(a, which))
 
 
 def where(entries: Entries, mask: Array) -> Entries:
@@ -73,11 +80,9 @@ def copies(entries: Entries, counts: Array | int) -> Entries:
         f"Writing out the model's {total:,} dependencies",
         "Its terms mix too many latents for an exact solution; `pm.sample` does not store them.",
     )
-    row, column, value, coefficient = (
-        a if a is None else repeated(a[0], total) if is_repeated(a) else np.repeat(a, counts)
-        for a in entries
+    return _mapped(
+        entries, lambda a: repeated(a[0], total) if is_repeated(a) else np.repeat(a, counts)
     )
-    return Entries(row, column, value, coefficient)
 
 
 def spans(starts: Array, counts: Array) -> Array:

@@ -112,7 +112,7 @@ class Extraction:
 
     def _eliminate(self, residuals: list[Form]) -> Entries:
         """Trade the implied columns against others, and return the log Jacobian of that."""
-        columns, pieces, sums = self._columns, [], []
+        columns, pieces, sums = self._columns, list[Entries](), list[Entries]()
         # An equation may bring further implied nodes to light.
         while waiting := list(columns.starts)[len(self._latents) + len(self.implied) :]:
             for node in waiting:

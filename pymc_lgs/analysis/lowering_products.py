@@ -1,5 +1,7 @@
 """How a demand passes through matrix products and solves."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import sparse
 
@@ -35,39 +37,35 @@ def _require_invertible(matrix: Array, inverse: Array, origin: Node) -> None:
         raise FloatingPointError("a covariance or other matrix that is singular or nearly so")
 
 
-@lower.register
-def _(op: linalg.MatMul, node: Node, demand: Entries, lowering: Lowering) -> None:
-    left, right = node.inputs
-    fixed_right = (lowering.is_latent(left), left.sources > 0) > (
-        lowering.is_latent(right),
-        right.sources > 0,
-    )
-    # Each demanded element is a line of `fixed` times a line of `operand`.
-    lines = _lines(node, demand.column)
-    (fixed, operand), (fixed_lines, operand_lines) = (
-        pair[::-1] if fixed_right else pair for pair in (node.inputs, lines)
-    )
-    if not lowering.is_latent(fixed) and _by_reference(
-        fixed, fixed_right, operand, fixed_lines, operand_lines, demand, lowering
-    ):
-        return
-    spread = copies(demand, left.shape[-1])
-    elements = fixed_lines.elements()
-    spread = spread._replace(column=operand_lines.elements())
-    if lowering.is_latent(fixed):
-        lowering.products.append(Product(operand, fixed, spread, elements))
-    else:
-        lowering.ask(operand, lowering.times(spread, fixed, elements))
-
-
-class _Lines:
+class _Lines(NamedTuple):
     """Rows or columns of a stack of matrices: `length` elements each, `stride` apart."""
 
-    def __init__(self, first: Array, index: Array, stride: int, length: int) -> None:
-        self.first, self.index, self.stride, self.length = first, index, stride, length
+    node: Node
+    first: Array
+    number: Array
+    """Which row or column of its own matrix each one is."""
+    stride: int
+    length: int
 
     def elements(self) -> Array:
         return np.add.outer(self.first, self.stride * np.arange(self.length)).ravel()
+
+
+@lower.register
+def _(op: linalg.MatMul, node: Node, demand: Entries, lowering: Lowering) -> None:
+    # Each demanded element is a line of the fixed factor times a line of the operand.
+    rows, columns = _lines(node, demand.column)
+    fixed, operand = sorted(
+        (rows, columns), key=lambda x: (lowering.is_latent(x.node), x.node.sources > 0)
+    )
+    quadratic = lowering.is_latent(fixed.node)
+    if not quadratic and _by_reference(fixed, fixed is columns, operand, demand, lowering):
+        return
+    spread = copies(demand, operand.length)._replace(column=operand.elements())
+    if quadratic:
+        lowering.products.append(Product(operand.node, fixed.node, spread, fixed.elements()))
+    else:
+        lowering.ask(operand.node, lowering.times(spread, fixed.node, fixed.elements()))
 
 
 def _lines(node: Node, elements: Array) -> tuple[_Lines, _Lines]:
@@ -83,25 +81,19 @@ def _lines(node: Node, elements: Array) -> tuple[_Lines, _Lines]:
             starts[k] = np.broadcast_to(firsts, node.shape[:-2]).ravel()[member]
     first_of_right = column if starts[1] is zeros else starts[1] + column
     return (
-        _Lines(starts[0] + row * inner, row, 1, inner),
-        _Lines(first_of_right, column, columns, inner),
+        _Lines(left, starts[0] + row * inner, row, 1, inner),
+        _Lines(right, first_of_right, column, columns, inner),
     )
 
 
 def _by_reference(
-    fixed: Node,
-    transposed: bool,
-    operand: Node,
-    fixed_lines: _Lines,
-    operand_lines: _Lines,
-    demand: Entries,
-    lowering: Lowering,
+    lines: _Lines, transposed: bool, operand_lines: _Lines, demand: Entries, lowering: Lowering
 ) -> bool:
     """Meet the demand without writing out a large single matrix, if that can be done."""
-    shape = fixed.shape[-2:]
+    fixed, operand, shape = lines.node, operand_lines.node, lines.node.shape[-2:]
     if fixed.size < _LARGE_MATRIX or fixed.size > shape[0] * shape[1]:
         return False
-    on_rows, length = demand._replace(column=fixed_lines.index), operand_lines.length
+    on_rows, length = demand._replace(column=lines.number), operand_lines.length
     if not fixed.sources:
         matrix = constant(fixed).reshape(shape)
         matrix = matrix.T if transposed else matrix

@@ -7,6 +7,7 @@ from pymc.distributions.distribution import PartialObservedRV
 from pymc_lgs.analysis.degree import Conflict, Degrees, Obstacle
 from pymc_lgs.analysis.traced_model import Term, TracedModel, Variable
 from pymc_lgs.errors import quoted
+from pymc_lgs.graph.internals import printed_name
 from pymc_lgs.graph.node import FLOAT
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "neq"}
@@ -67,8 +68,7 @@ def distribution_name(rv: Any) -> str:
     op = rv.owner.op
     if isinstance(op, PartialObservedRV):
         return distribution_name(rv.owner.inputs[0])
-    op = getattr(op, "core_op", op)
-    return getattr(op, "_print_name", [type(op).__name__])[0]
+    return printed_name(getattr(op, "core_op", op))
 
 
 def _by_type(variable: Variable) -> str | None:

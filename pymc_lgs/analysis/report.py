@@ -1,5 +1,6 @@
 """What `analyze` tells the user."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from textwrap import wrap
@@ -35,7 +36,7 @@ class Analysis:
     gaussian: list[str]
     remaining: list[str]
     reasons: dict[str, str]
-    _rows: list[tuple[str, ...]] = field(compare=False)
+    _rows: Sequence[tuple[str, ...]] = field(compare=False)
 
     def refusal(self, headline: str) -> NotConjugateError:
         """Return the error for a call that the remaining variables rule out."""
@@ -64,15 +65,14 @@ class Analysis:
 
 def examine(model: Any) -> tuple[Analysis, TracedModel | None]:
     """Return the analysis of a root model, and the traced model where it could be read."""
+    traced: TracedModel | None = None
     try:
         traced = TracedModel(model)
-    except UnreadableModelError as error:
-        traced = None
-        split = Partition([], {rv.name: f"{error}." for rv in model.free_RVs})
-        shapes = {rv.name: rv.type.shape for rv in model.free_RVs}
-    else:
         split = partition(traced)
         shapes = {name: variable.value.shape for name, variable in traced.variables.items()}
+    except UnreadableModelError as error:
+        split = Partition([], {rv.name: f"{error}." for rv in model.free_RVs})
+        shapes = {rv.name: rv.type.shape for rv in model.free_RVs}
     rows = [
         (
             rv.name,

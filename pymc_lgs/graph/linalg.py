@@ -1,5 +1,6 @@
 """Matrix products, Cholesky factors and solves, over any leading axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -7,13 +8,15 @@ from typing import Any, Literal
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from scipy.linalg import blas, lapack
+from scipy.linalg import lapack
+from scipy.linalg.blas import dtrsm
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal
 from pymc_lgs.graph.ops import Reshape, checked, compare, move, padded, reshape
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.pivoted import semidefinite_cholesky
 
 _LOOP_FROM = 24  # NumPy's own loop over matrices is faster below this size
@@ -59,12 +62,24 @@ class Cholesky(Op):
                 return np.linalg.cholesky(value)
             except np.linalg.LinAlgError:
                 pass
-        roots = np.array(value, order="C")
-        for index in np.ndindex(value.shape[:-2]):
-            _, failed = lapack.dpotrf(roots[index].T, lower=False, overwrite_a=True)
-            if failed:
-                roots[index] = semidefinite_cholesky(value[index])
-        return roots
+        size = value.shape[-1]
+        matrices = value.reshape(-1, size, size)
+        roots, lower = np.zeros(matrices.shape), np.tri(size, dtype=bool)
+
+        def factor(members: Sequence[int]) -> None:
+            failed = np.zeros(1, int)
+            for k in members:
+                np.copyto(roots[k], matrices[k], where=lower)
+                blas.call("dpotrf", b"U", size, roots[k], size, failed)
+                if failed[0]:
+                    roots[k] = semidefinite_cholesky(matrices[k])
+
+        if len(roots) > 1:
+            blas.in_parallel(factor, range(len(roots)))
+        else:
+            with blas.threads_for(size**3 / 3):
+                factor(range(len(roots)))
+        return roots.reshape(value.shape)
 
     def symbolic(self, variable: Any) -> Any:
         """Factor."""
@@ -85,6 +100,10 @@ class Solve(Op):
         leading = np.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
         if self.triangle and matrix.shape[-1] < _LOOP_FROM:
             return self._substitute(matrix, np.broadcast_to(right, leading + right.shape[-2:]))
+        with blas.threads_for(matrix.shape[-1] ** 2 * (matrix.shape[-1] + right.shape[-1])):
+            return self._solve_each(matrix, right, leading)
+
+    def _solve_each(self, matrix: Array, right: Array, leading: tuple[int, ...]) -> Array:
         if matrix[..., 0, 0].size == 1:
             columns = np.moveaxis(right, -2, 0)
             flat = self._solve(matrix.reshape(matrix.shape[-2:]), columns.reshape(len(columns), -1))
@@ -97,7 +116,7 @@ class Solve(Op):
 
     def _solve(self, matrix: Array, right: Array) -> Array:
         if self.triangle:
-            return blas.dtrsm(1.0, matrix.T, right, lower=self.triangle == "upper", trans_a=True)
+            return dtrsm(1.0, matrix.T, right, lower=self.triangle == "upper", trans_a=True)
         *_, solution, failed = lapack.dgesv(matrix, right)
         return np.full(right.shape, np.nan) if failed else solution
 
@@ -186,4 +205,4 @@ def _given_root(root: Node) -> Node:
 
 
 def _pick(cells: tuple[Array, ...], matrices: Array) -> Array:
-    return matrices[..., *cells]
+    return matrices[..., cells[0], cells[1]]

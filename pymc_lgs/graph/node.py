@@ -87,7 +87,7 @@ class Node:
 def literal(value: Any) -> Node:
     """Return a constant. Floats are widened, so that everything is computed in float64."""
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, np.ndarray | np.generic | int | float):
         value = np.asarray(value)
     dtype = widened(getattr(value, "dtype", object))

@@ -9,7 +9,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pytensor.sparse import math as sparse_math
 from pytensor.sparse.basic import DenseFromSparse
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg.constructors import BlockDiagonal
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
@@ -21,7 +20,7 @@ from pytensor.tensor.signal.conv import Convolve1d
 from scipy import sparse
 from scipy.linalg import block_diag
 
-from pymc_lgs.graph import linalg, ops
+from pymc_lgs.graph import internals, linalg, ops
 from pymc_lgs.graph.elementwise import cast
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, literal, widened
@@ -61,15 +60,7 @@ def _all_alike(stack: Any, axes: int) -> bool:
 
 @translate.register
 def _(op: Dot, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
-    left, right = apply.inputs
-    from_chol = (
-        getattr(left.tag, "lower_triangular", False)
-        and right.owner is not None
-        and isinstance(right.owner.op, DimShuffle)
-        and right.owner.op.is_matrix_transpose
-        and right.owner.inputs[0] is left
-    )
-    product = linalg.matmul(inputs[0], inputs[1], from_chol)
+    product = linalg.matmul(inputs[0], inputs[1], internals.is_covariance_from_chol(apply))
     return [cast(product, widened(apply.outputs[0].type.dtype))]
 
 

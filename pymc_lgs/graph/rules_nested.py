@@ -11,6 +11,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.xtensor.basic import XOp
 
 from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.internals import support_shape
 from pymc_lgs.graph.node import Node, UntraceableError, widened
 from pymc_lgs.graph.ops import Input
 from pymc_lgs.graph.scan import Loop, Recurrence
@@ -42,16 +43,15 @@ def _(op: RandomVariable, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     _, size, *parameters = inputs
     if size.sources:
         raise UntraceableError(shape_varies(f"{op.name} draw"))
-    leading, lengths = [], {}
+    leading, lengths = [], dict[str, int]()
     for node, core in zip(parameters, op.inputs_sig):
         leading.append(node.shape[: node.ndim - len(core)])
         lengths.update(zip(core, node.shape[node.ndim - len(core) :]))
     batch = np.broadcast_shapes(*leading) if size.dtype == object else constant(size).tolist()
-    support = [lengths.get(name) for name in op.output_sig]
-    if None in support:
-        shapes = [variable.shape for variable in apply.inputs[2:]]
-        symbolic = op._supp_shape_from_params(apply.inputs[2:], param_shapes=shapes)
-        support = [int(constant(tracer(length))) for length in symbolic]
+    if lengths.keys() >= set(op.output_sig):
+        support = [lengths[name] for name in op.output_sig]
+    else:
+        support = [int(constant(tracer(length))) for length in support_shape(apply)]
     dtype = widened(apply.outputs[1].type.dtype)
     return [nothing(), Node(Input(f"a {op.name} draw"), (), (*batch, *support), dtype, RANDOM)]
 

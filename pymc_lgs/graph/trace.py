@@ -136,4 +136,4 @@ def _sample(node: Node) -> list[Any]:
         return [constant(node)]
     if node.dtype.kind != "f":
         return [np.zeros(node.shape, node.dtype)]
-    return [np.ones(node.shape) + (np.eye(*node.shape[-2:]) if node.ndim > 1 else 0)]
+    return [np.ones(node.shape) + (np.eye(node.shape[-2], node.shape[-1]) if node.ndim > 1 else 0)]

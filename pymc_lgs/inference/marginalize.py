@@ -128,7 +128,8 @@ def recovered(
     chains, draws = source.sizes["chain"], source.sizes["draw"]
     recorder = Recorder(conditional, names, chains * draws)
     marginal_near(conditional, given).record(recorder, given, chains * draws, rng)
-    whole = Labels(conditional.traced).tree(recorder.result(chains, draws), {}, **source.attrs)
+    whole = Labels(conditional.traced).tree(recorder.result(chains, draws), {})
+    whole["posterior"].attrs.update(source.attrs)
     groups = {name: node.to_dataset() for name, node in idata.children.items()}
     groups |= {
         name: node.to_dataset() for name, node in whole.children.items() if name != "sample_stats"

@@ -58,7 +58,7 @@ class Labels:
     def dataset(self, arrays: Mapping[str, Array], sampled: bool, **attrs: Any) -> xr.Dataset:
         """Return one group. With `sampled`, each array begins with the axes chain and draw."""
         leading = _SAMPLE_DIMS if sampled else ()
-        variables, coords = {}, {}
+        variables, coords = {}, dict[str, Any]()
         for name, values in arrays.items():
             values = values if sampled else np.atleast_1d(values)
             layout = self.layout(name, values.shape[len(leading) :])

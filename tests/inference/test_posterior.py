@@ -306,3 +306,13 @@ for known in (True, False):
 assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_refit_is_never_stale():
+    with pm.Model() as model:
+        y, step = pm.Data("data", Y), pm.Data("step", 0.3)
+        level = pm.GaussianRandomWalk("level", 0, step, init_dist=pm.Normal.dist(0, 1.3), shape=y.shape)
+        pm.Normal("y", level, 0.7, observed=y)
+    for change in ({}, {"step": 1.1}, {"data": Y[:4]}):
+        pm.set_data(change, model=model)
+        assert_matches(lgs.posterior(model), model)

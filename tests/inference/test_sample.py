@@ -97,6 +97,18 @@ def test_discrete_changepoint():
     assert lgs.evidence(model).log_evidence == pytest.approx(evidence, abs=0.05)
 
 
+def test_a_gp_that_was_integrated_by_hand():
+    x, y = np.arange(8.0)[:, None], EFFECT / 10
+    with pm.Model() as model:
+        gp = pm.gp.Marginal(cov_func=pm.gp.cov.ExpQuad(1, 2))
+        gp.marginal_likelihood("y", x, y, pm.HalfNormal("s"), jitter=0)
+    s, kernel = np.arange(0.01, 6, 0.01), np.exp(-((x - x.T) ** 2) / 8)
+    _, mean, _ = quadrature(s, -(s**2) / 2, lambda s: kernel + s**2 * np.eye(8), y, lambda s: y)
+    draws = lgs.sample(model=model, **QUIET).posterior
+    assert draws.attrs["route"] == "independence"
+    assert_mean(draws.s, mean)
+
+
 def test_evidence_with_nothing_to_integrate():
     with pm.Model() as model:
         pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=3)

@@ -1,0 +1,36 @@
+"""Traced graphs give what PyTensor gives, one value or a batch at a time."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.symbolic import restate
+from pymc_lgs.graph.trace import Tracer
+from tests.analysis.test_operations import PAIRS
+from tests.oracle import PYTHON
+
+POINTS = np.linspace(0, 4, 210)[:, None]
+GRAPHS = {name: functions[1] for name, functions in PAIRS.items() if name != "mask"} | {
+    "kernel": lambda z: pt.linalg.cholesky(
+        pm.gp.cov.Matern52(1, pt.exp(z[0]))(POINTS) + np.eye(210)
+    ),
+    "special functions": lambda z: pt.gammaln(z**2) + pt.log1mexp(-(z**2)) + pt.erfc(z),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_against_pytensor(name):
+    z, batch = pt.vector("z", shape=(6,)), 0.3 * np.random.default_rng(0).normal(size=(20, 6))
+    output, tracer = GRAPHS[name](z), Tracer()
+    free = tracer.nodes[z] = tracer.input("z", (6,))
+    with pytensor.config.change_flags(cxx=""):
+        function = pytensor.function(
+            [z], [output, *restate([tracer(output)], {free: z})], mode=PYTHON
+        )
+        expected, restated = map(np.array, zip(*map(function, batch[:3])))
+    [found] = Plan([tracer(output)], [free])(batch)
+    np.testing.assert_allclose(found[:3], expected, rtol=1e-9, atol=1e-12)
+    np.testing.assert_allclose(restated, expected, rtol=1e-9, atol=1e-12)
