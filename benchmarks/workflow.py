@@ -1,0 +1,158 @@
+"""The calls after a fit, Bambi and Dask, against the way to do the same without this library."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from scipy import special, stats
+
+import pymc_lgs as lgs
+from benchmarks import models
+from benchmarks.exact import moments
+from benchmarks.harness import Race, add, close
+from benchmarks.sampling import SETTINGS, nuts, same_means, worst_ess
+
+
+def loo(build):
+    import arviz as az
+
+    model = build()
+    idata = lgs.sample(model=model, **SETTINGS)
+
+    def theirs():
+        return az.loo(pm.compute_log_likelihood(idata.copy(), model=model, progressbar=False))
+
+    def agree(ours, theirs):
+        # Importance sampling over the latents is optimistic by a few percent of `p`.
+        return bool(abs(ours.elpd - theirs.elpd) < 0.5 + 0.05 * theirs.p)
+
+    return Race(lambda: lgs.loo(model, idata), {"`az.loo` with its log likelihood": theirs}, agree)
+
+
+def batch(rows, seed):
+    rng = np.random.default_rng(seed)
+    x, group = rng.normal(size=(rows, 20)), rng.integers(50, size=rows)
+    return {"x": x, "group": group, "response": rng.normal(x[:, 0] + group / 25)}
+
+
+def with_data(data, known):
+    with pm.Model(coords={"level": range(50)}) as model:
+        x, group, response = (pm.Data(name, values) for name, values in data.items())
+        u = pm.Normal("u", 0, models.scale("sd", 1.0, known), dims="level")
+        mean = u[group] + x @ pm.Normal("beta", shape=20)
+        pm.Normal(
+            "y", mean, models.scale("sigma", 1.0, known), observed=response, shape=group.shape
+        )
+    return model
+
+
+def predict(rows):
+    new, model = batch(rows, 1), with_data(batch(5000, 0), known=False)
+    idata, changed = lgs.sample(model=model, **SETTINGS), with_data(new, known=False)
+    del new["response"]
+
+    def theirs():
+        return pm.sample_posterior_predictive(idata, changed, predictions=True, progressbar=False)
+
+    def agree(*trees):
+        return close(*([tree.predictions.y.mean(("chain", "draw"))] for tree in trees), 0.15)
+
+    peer = {"`sample_posterior_predictive`": theirs}
+    return Race(lambda: lgs.predict(model, new, idata=idata), peer, agree)
+
+
+def update(rows):
+    batches = [batch(rows, 0), batch(1000, 1), batch(1000, 2)]
+    post = lgs.posterior(with_data(batches[0], known=True)).update(batches[1])
+    whole = with_data({k: np.concatenate([b[k] for b in batches]) for k in batches[0]}, known=True)
+    peer = {"our own refit": lambda: moments(lgs.posterior(whole)["u"])}
+    return Race(lambda: moments(post.update(batches[2])["u"]), peer)
+
+
+def evidence(call):
+    model = models.schools()
+
+    def by_smc():
+        trace = pm.sample_smc(model=model, chains=2, cores=1, random_seed=1, progressbar=False)
+        rows = np.ravel(trace.sample_stats.log_marginal_likelihood.values)
+        return [np.nanmean(np.hstack(rows).astype(float))]
+
+    return Race(lambda: [call(model)], {"`pm.sample_smc`": by_smc}, partial(close, tolerance=0.005))
+
+
+def evidence_of_a_regression():
+    (X, y), model = models.regression_data(2000, 50), models.regression(2000)
+
+    def by_quadrature():
+        variances, axes = np.linalg.eigh(25 + 4 * X @ X.T)
+        sigma = np.arange(0.5, 1, 1e-3)
+        logs = stats.norm(0, np.sqrt(variances + sigma[:, None] ** 2)).logpdf(y @ axes).sum(axis=1)
+        return special.logsumexp(logs + stats.halfnorm.logpdf(sigma)) + np.log(1e-3)
+
+    def agree(ours, theirs):
+        return bool(abs(ours.log_evidence - theirs) < 0.05)
+
+    return Race(lambda: lgs.evidence(model), {"quadrature by hand": by_quadrature}, agree)
+
+
+def marginalize_and_recover():
+    model = models.varying_slopes()
+
+    def ours():
+        return lgs.recover(nuts(lgs.marginalize(model), "nutpie"), model, random_seed=1)
+
+    return Race(ours, {"nutpie": partial(nuts, model, "nutpie")}, same_means, worst_ess)
+
+
+def recover():
+    model = models.varying_slopes()
+    trace = lgs.sample(model=model, var_names=["sd_a", "sd_b", "sigma"], **SETTINGS)
+    floor = {"drawing the normals": lambda: np.random.default_rng(0).standard_normal((4000, 172))}
+    return Race(lambda: lgs.recover(trace, model), floor, agree=None)
+
+
+def validate():
+    model = models.regression(1000, 10, known=True)
+    peer = {"`pm.sample`": partial(pm.sample, 2500, model=model, **SETTINGS)}
+    return Race(lambda: lgs.validate(model, random_seed=1), peer, lambda check, _: bool(check))
+
+
+def bambi():
+    import bambi as bmb
+
+    data = batch(2000, 0)
+    table = pd.DataFrame({"y": data["response"], "x": data["x"][:, 0], "g": data["group"]})
+    model = bmb.Model("y ~ x + (1 | g)", table, categorical="g")
+    peer = {"`fit` with nutpie": partial(model.fit, inference_method="nutpie", **SETTINGS)}
+    return Race(lambda: lgs.sample(model=model, **SETTINGS), peer, same_means, worst_ess)
+
+
+def dask(rows=2_000_000):
+    import dask.array as da
+
+    X, y = (da.from_array(a, chunks=100_000) for a in models.regression_data(rows, 50))
+    peer = {"`dask.array.linalg.lstsq`": lambda: [da.linalg.lstsq(X, y)[0].compute()]}
+    return Race(lambda: moments(lgs.LinearRegression(X, noise_sd=1).posterior(y)), peer)
+
+
+for name, setup in {
+    "`loo`, exact regression": partial(loo, lambda: models.regression(known=True)),
+    "`loo`, varying slopes": partial(loo, lambda: models.varying_slopes()),
+    "`loo`, correlated slopes": partial(loo, lambda: models.correlated_slopes()),
+    "`predict`, 100 rows": partial(predict, 100),
+    "`predict`, 10,000 rows": partial(predict, 10_000),
+    "`update`, 1,000 rows after 1e4": partial(update, 10_000),
+    "`update`, 1,000 rows after 2e6": partial(update, 2_000_000),
+    "`evidence`, eight schools": partial(evidence, lambda m: lgs.evidence(m).log_evidence),
+    "`evidence`, regression": evidence_of_a_regression,
+    "`compare`, a model with itself": partial(
+        evidence, lambda m: lgs.compare({"a": m, "b": m})["log_evidence"].iloc[0]
+    ),
+    "`marginalize`, nutpie, `recover`": marginalize_and_recover,
+    "`recover`, varying slopes": recover,
+    "`validate`, regression": validate,
+    "Bambi, 50 groups": bambi,
+    "Dask, 2e6 x 50": dask,
+}.items():
+    add("workflow", name, setup)

@@ -38,7 +38,7 @@ class Conditional:
         The variables in which its density is quadratic.
     terms : sequence of Term, optional
         A part of the density to use in place of the whole.
-    outputs : sequence of Node
+    outputs, imply
         As in `Extraction`.
 
     Attributes
@@ -59,6 +59,7 @@ class Conditional:
         gaussian: Sequence[str],
         terms: Sequence[Term] | None = None,
         outputs: Sequence[Node] = (),
+        imply: bool = True,
     ) -> None:
         self.traced, self.gaussian = traced, list(gaussian)
         self.terms = traced.terms if terms is None else terms
@@ -71,7 +72,7 @@ class Conditional:
         try:
             with np.errstate(all="ignore"):
                 self.extraction = Extraction(
-                    self._quadratic, [v.input for v in self.latents], outputs
+                    self._quadratic, [v.input for v in self.latents], outputs, imply
                 )
         except FloatingPointError:
             raise self.not_finite() from None

@@ -16,6 +16,7 @@ import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.timeseries import EulerMaruyamaRV
 from pymc.logprob.basic import conditional_logp
+from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
@@ -118,6 +119,8 @@ def _isolated(rvs: Sequence[Any], tracer: Tracer) -> _Derivation:
             reusable &= _is_built_in(apply.op)
         elif node.dtype == object:
             copies[variable] = variable if variable.owner is None else variable.type()
+        elif isinstance(variable, Constant) and node.size == 1:
+            copies[variable] = variable
         elif _is_setting(variable, node):
             settings[variable] = np.array(constant(node), variable.dtype)
             copies[variable] = pt.constant(settings[variable])

@@ -33,6 +33,8 @@ class Extraction:
         The inputs to integrate over.
     outputs : sequence of Node
         Affine nodes whose running sums and scans need columns although no term uses them.
+    imply : bool
+        False keeps the latents as the unknowns, even where that makes the problem dense.
 
     Attributes
     ----------
@@ -45,11 +47,15 @@ class Extraction:
     """
 
     def __init__(
-        self, terms: Sequence[Node], latents: Sequence[Node], outputs: Sequence[Node] = ()
+        self,
+        terms: Sequence[Node],
+        latents: Sequence[Node],
+        outputs: Sequence[Node] = (),
+        imply: bool = True,
     ) -> None:
         self._latents = list(latents)
         try:
-            self._extract(terms, outputs, imply=True)
+            self._extract(terms, outputs, imply)
         except FillError:
             self._extract(terms, outputs, imply=False)
 

@@ -78,8 +78,8 @@ def _by_type(variable: Variable) -> str | None:
     if variable.transform is not None:
         transform = getattr(variable.transform, "name", type(variable.transform).__name__)
         return (
-            f"Its {prior} prior is constrained by the {transform} transform. "
-            "Fix its value, or let `lgs.sample` draw it."
+            f"Its {prior} prior has a constrained support ({transform} transform), so it is not "
+            "Gaussian. Fix its value, or let `lgs.sample` draw it."
         )
     return None
 

@@ -31,11 +31,8 @@ from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported
 from pymc_lgs.inference.reuse import declare
 from pymc_lgs.inference.snapshot import Snapshot
+from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.updating import History, updated
-from pymc_lgs.solvers.choose import solve
-from pymc_lgs.solvers.solution import Solution
-
-_NO_THETA = np.empty((1, 0))
 
 
 def analyze(model: Any = None) -> Analysis:
@@ -101,17 +98,6 @@ def _exact(model: Any) -> TracedModel:
     return traced
 
 
-def _solved(conditional: Conditional) -> Solution:
-    try:
-        with np.errstate(all="ignore"):
-            problem = conditional.family.at(conditional.coefficients(_NO_THETA)[0])
-        solution = solve(problem)
-    except FloatingPointError:
-        raise conditional.not_finite() from None
-    conditional.verify(_NO_THETA[0])
-    return solution
-
-
 class Posterior:
     """The joint Gaussian posterior of a model's free variables.
 
@@ -130,8 +116,8 @@ class Posterior:
     """
 
     def __init__(self, conditional: Conditional, history: History | None = None) -> None:
+        conditional, self._solution = solved(conditional)
         self._conditional, self._traced, self._history = conditional, conditional.traced, history
-        self._solution = _solved(conditional)
         self._traced.model = Snapshot(self._traced)
         self._forgotten = history.forgotten if history else frozenset()
         self._model = self._traced.model.without(self._forgotten)
@@ -141,7 +127,7 @@ class Posterior:
         self.names = list(conditional.gaussian)
         self.method = self._solution.method
         self.log_normalizer = float(
-            self._solution.log_normalizer + conditional.evaluate(_NO_THETA)[0][0]
+            self._solution.log_normalizer + conditional.evaluate(NO_THETA)[0][0]
         )
         if not np.isfinite(self.log_normalizer):
             raise conditional.not_finite()
@@ -150,7 +136,7 @@ class Posterior:
     def log_evidence(self) -> float:
         """The log probability of the data, log p(y). An improper prior raises a ValueError."""
         with self._lock:
-            return self.log_normalizer - log_prior_mass(self._conditional, _NO_THETA[0])
+            return self.log_normalizer - log_prior_mass(self._conditional, NO_THETA[0])
 
     def __getitem__(self, name: str) -> Gaussian:
         with self._lock:
@@ -357,7 +343,8 @@ class Posterior:
         except UnplannedError:
             # A running sum that no density uses is dense in these unknowns: solve in others.
             conditional = Conditional(self._traced, self.names, conditional.terms, [node])
-            form, solution = conditional.extraction.form(node), _solved(conditional)
+            conditional, solution = solved(conditional, [node])
+            form = conditional.extraction.form(node)
         ones = np.ones(len(conditional.extraction.table))
         return SolvedGaussian(solution, form.at(ones, conditional.family.size), layout)
 

@@ -105,7 +105,8 @@ def elementwise_draw(
             return op.rng_fn(rng, *batches, size)
         with pytensor.config.change_flags(cxx=""):
             mode = Mode(linker="py", optimizer=None)
-            return pm.draw(op.rebuild_rv(*batches, size=size), random_seed=rng, mode=mode)
+            rebuilt = op.rebuild_rv(*map(pytensor.as_symbolic, batches), size=size)
+            return pm.draw(rebuilt, random_seed=rng, mode=mode)
 
     value = tracer.input(rv.name, shape, rv.dtype)
     return value, Fresh(value, parameters, draw)

@@ -239,7 +239,7 @@ POTENTIALS = {
     "squares": (lambda x: -(pt.diff(x) ** 2).sum() / 1.3, lambda x: -abs(pt.diff(x)).sum()),
     "matrix form": (lambda x: -x @ S3 @ x, lambda x: -((x @ S3 @ x) ** 2)),
     "dot": (lambda x: -pt.dot(x - 1, x - 1), lambda x: -pt.sqrt(pt.dot(x, x))),
-    "norm": (lambda x: -(pt.linalg.norm(x) ** 2), lambda x: -(x**4)),
+    "norm": (lambda x: -(pt.linalg.norm(x - 1) ** 2), lambda x: -(x**4)),
     "logp": (lambda x: pm.logp(normal(0.3, 1.3), x.sum()), lambda x: pm.logcdf(normal(), x)),
     "linear": (lambda x: x.cumsum(), lambda x: pt.switch(x[0] > 0, 0, -np.inf)),
     "product": (lambda x: 0.3 * x[0] * x[1], lambda x: 0.3 * x[0] * x[1] * x[2]),

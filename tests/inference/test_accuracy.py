@@ -212,4 +212,17 @@ def test_tiny_weights_in_a_long_sum(operation, size):
         pm.Normal("y", operation(weights * pm.Normal("z", shape=size)).ravel()[-1], observed=40.0)
     gain = weights / (1 + weights @ weights)
     found = lgs.posterior(model)["z"]
-    np.testing.assert_allclose([found.mean, found.sd**2], [40 * gain, 1 - gain * weights], atol=1e-9)
+    np.testing.assert_allclose(
+        [found.mean, found.sd**2], [40 * gain, 1 - gain * weights], atol=1e-9
+    )
+
+
+@pytest.mark.parametrize("gain", [1e-8, 1e-14, 1e-30])
+def test_innovations_far_smaller_than_the_state(gain):
+    with pm.Model() as model:
+        path = scan(lambda e, x: 0.7 * x + gain * e, pm.Normal("z", shape=30), pt.ones(()))
+        pm.Normal("y", path, observed=NOISE)
+    found = lgs.posterior(model)["z"]
+    response = gain * np.tril(0.7 ** np.subtract.outer(np.arange(30.0), np.arange(30.0)))
+    np.testing.assert_allclose(found.mean, (NOISE - 0.7 ** np.arange(1, 31)) @ response, atol=1e-9)
+    np.testing.assert_allclose(found.sd, 1, rtol=1e-9)

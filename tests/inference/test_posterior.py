@@ -311,7 +311,9 @@ assert "numba" not in sys.modules
 def test_a_refit_is_never_stale():
     with pm.Model() as model:
         y, step = pm.Data("data", Y), pm.Data("step", 0.3)
-        level = pm.GaussianRandomWalk("level", 0, step, init_dist=pm.Normal.dist(0, 1.3), shape=y.shape)
+        level = pm.GaussianRandomWalk(
+            "level", 0, step, init_dist=pm.Normal.dist(0, 1.3), shape=y.shape
+        )
         pm.Normal("y", level, 0.7, observed=y)
     for change in ({}, {"step": 1.1}, {"data": Y[:4]}):
         pm.set_data(change, model=model)

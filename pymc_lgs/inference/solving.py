@@ -1,0 +1,70 @@
+"""Solve an exact model in unknowns from which its latents can be read back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.graph.node import Node
+from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
+from pymc_lgs.solvers.choose import solve
+from pymc_lgs.solvers.solution import Solution
+
+NO_THETA = np.empty((1, 0))
+
+_CHEAP_DENSE = 3000
+_WORST_LOSS = 1e-5
+
+
+def solved(conditional: Conditional, outputs: Sequence[Node] = ()) -> tuple[Conditional, Solution]:
+    """Return the solution, and the form of the model that it belongs to.
+
+    An innovation is a difference of states. Where it is far smaller than they are, rounding would
+    swamp it, and the model is solved again in terms of the innovations themselves.
+    """
+    try:
+        solution = _solution(conditional)
+    except UnidentifiedError:
+        if not conditional.extraction.implied or conditional.family.size > _CHEAP_DENSE:
+            raise
+    else:
+        losses = _losses(conditional, solution) if conditional.extraction.implied else {}
+        limit = TOLERANCE / 10 if conditional.family.size <= _CHEAP_DENSE else _WORST_LOSS
+        if not (swamped := [name for name, loss in losses.items() if loss > limit]):
+            return conditional, solution
+        if conditional.family.size > _CHEAP_DENSE:
+            raise UnidentifiedError(
+                f"The steps that {quoted(swamped)} makes are too small beside their running total "
+                "for float64 to resolve. Take the level out of the sum, or centre the data."
+            )
+    direct = Conditional(
+        conditional.traced, conditional.gaussian, conditional.terms, outputs, False
+    )
+    return direct, _solution(direct)
+
+
+def _solution(conditional: Conditional) -> Solution:
+    try:
+        with np.errstate(all="ignore"):
+            problem = conditional.family.at(conditional.coefficients(NO_THETA)[0])
+        solution = solve(problem)
+    except FloatingPointError:
+        raise conditional.not_finite() from None
+    conditional.verify(NO_THETA[0])
+    return solution
+
+
+def _losses(conditional: Conditional, solution: Solution) -> dict[str, float]:
+    """Return the rounding error of each latent's mean, relative to its size or its sd."""
+    losses, mean = {}, np.append(solution.mean, 1.0)
+    for variable in conditional.latents:
+        form = conditional.recovered[variable.input]
+        row, column, value, _ = form.entries
+        terms = value * mean[column]
+        error = EPSILON * np.bincount(row, abs(terms), form.rows)
+        size = abs(np.bincount(row, terms, form.rows))
+        if form.rows and error.max() > TOLERANCE / 10 * np.median(size[:: 1 + form.rows // 999]):
+            sds = np.sqrt(solution.variances(form.at(np.ones(1), len(solution.mean)).matrix))
+            losses[variable.rv.name] = float((error / (size + sds)).max())
+    return losses
