@@ -81,7 +81,7 @@ def factors(codes, y, known=False):
     with pm.Model() as model:
         mean = pm.Normal("intercept", sigma=5)
         for k, code in enumerate(codes):
-            mean += (scale(f"sd{k}", 0.4, known) * pm.Normal(f"z{k}", shape=code.max() + 1))[code]
+            mean += (scale(f"sd{k}", 0.4, known) * pm.Normal(f"z{k}", shape=int(code.max()) + 1))[code]
         pm.Normal("y", mean, scale("sigma", 1.0, known), observed=y)
     return model
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
+from pytensor.basic import as_symbolic
 from pytensor.tensor.type_other import NoneConst
 
 from pymc_lgs.graph.evaluate import constant
@@ -26,5 +26,5 @@ def restate(outputs: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
         elif isinstance(value, np.ndarray):
             variables[node] = pt.constant(value, dtype=value.dtype)
         else:
-            variables[node] = pytensor.as_symbolic(value)
+            variables[node] = as_symbolic(value)
     return [variables[node] for node in outputs]

@@ -19,6 +19,7 @@ from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.trace import RANDOM
 from pymc_lgs.inference.lineage import is_shared_array
 from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.linear_map import row_slices
 from pymc_lgs.solvers.parametric.form import Form
 
 _CHUNK_ELEMENTS = 2**22
@@ -110,8 +111,7 @@ class Recorder:
 
 def chunks(count: int, width: int) -> list[slice]:
     """Cut `count` items of `width` elements each into batches of bounded memory."""
-    step = max(1, _CHUNK_ELEMENTS // max(1, width))
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    return row_slices(count, _CHUNK_ELEMENTS // max(1, width))
 
 
 def _readable(traced: TracedModel, names: Sequence[str]) -> dict[str, Node]:

@@ -60,8 +60,9 @@ def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
         if count > _MOST_HYPERPARAMETERS:
             raise SamplerFailed(f"the limit is {_MOST_HYPERPARAMETERS}")
         marginal = Marginal(conditional)
-        modes = marginal.modes(rng)
-        integral, error = integrate(marginal.target, modes, rng)
+        with marginal.threads():
+            modes = marginal.modes(rng)
+            integral, error = integrate(marginal.target, modes, rng)
     except SamplerFailed as failure:
         raise NotConjugateError(
             f"The {count} coordinates of this model that are not Gaussian could not be integrated "

@@ -1,6 +1,7 @@
 """The density of the hyperparameters with the latents integrated out, and the way back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -17,12 +18,18 @@ from pymc_lgs.samplers import independence
 from pymc_lgs.samplers.independence import Chains
 from pymc_lgs.samplers.modes import find_mode
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.choose import solve
+from pymc_lgs.solvers.linear_map import row_slices
 from pymc_lgs.solvers.parametric.choose import integrator
+from pymc_lgs.solvers.parametric.chunks import run_random
 from pymc_lgs.solvers.parametric.fast import TOLERANCE
 from pymc_lgs.solvers.parametric.integrator import Integrator
 
 _SECONDS_PER_ELEMENT = 1e-9
+_THREADED_SECONDS = 0.1
+_COSTLY_WIDTH = 2**15
+_JOB_ELEMENTS = 2**19
 _HASTY_ERROR = 1e-2
 _SKIPPED_MASS = 1e-4
 _RETRIED_SIZE = 6
@@ -36,13 +43,15 @@ class Marginal:
     conditional : Conditional
         The model.
     reference : ndarray, optional
-        Typical coefficients. Defaults to those at the centre of the prior.
+        Typical coefficients. Defaults to those near the centre of the prior.
     """
 
     def __init__(self, conditional: Conditional, reference: Array | None = None) -> None:
         self.conditional = conditional
         if reference is None:
-            reference = conditional.coefficients(conditional.start[None])[0]
+            # The centre itself is often special: a multiplier of exactly zero hides its latents.
+            theta = conditional.start + 0.1 * ~conditional.discrete
+            reference = conditional.coefficients(theta[None])[0]
         self._centre(reference)
         self._require_solvable(reference)
 
@@ -62,11 +71,8 @@ class Marginal:
             return
         if error := not_finite(conditional.traced, conditional.terms, conditional.latent_bits):
             raise error
-        # A start of exactly zero can hide a latent, so only a generic point is conclusive.
-        theta = conditional.start + 0.1 * ~conditional.discrete
-        rest, generic = conditional.evaluate(theta[None])
-        if np.isfinite(rest).all() and np.isfinite(generic).all():
-            solve(conditional.family.at(generic[0]))
+        if np.isfinite(coefficients).all():
+            solve(conditional.family.at(coefficients))
 
     @property
     def target(self) -> Target:
@@ -74,6 +80,10 @@ class Marginal:
         conditional = self.conditional
         cost = self.integrator.cost + _SECONDS_PER_ELEMENT * conditional.evaluation.work
         return Target(self.log_density, conditional.start, conditional.discrete, cost)
+
+    def threads(self) -> AbstractContextManager[Any]:
+        """Return the context to work in: batches use the cores better than BLAS does."""
+        return blas.single_threaded() if self.target.cost < _THREADED_SECONDS else nullcontext()
 
     def log_density(self, theta: Array, hasty: bool = False) -> Array:
         """Return the log density of each row: minus infinity off the support, NaN on failure.
@@ -164,22 +174,48 @@ class Marginal:
         nodes = self.conditional.coefficient_nodes
         plan = Plan([*nodes, *outputs], list(given))
         flat = side_by_side(list(given.values()), count)
-        for rows in chunks(count, width + plan.width):
+        for rows in chunks(count, width):
             # A Markov chain repeats itself, and a repeat needs no new factorisation.
             moved = np.append(True, (np.diff(flat[rows], axis=0) != 0).any(axis=1))
             starts = np.flatnonzero(moved)
             repeats = np.diff(starts, append=len(moved))
-            batches = plan(*(batch[rows][starts] for batch in given.values()))
-            z = self.integrator.draw(side_by_side(batches[: len(nodes)], len(starts)), repeats, rng)
+            z, batches = self._draw(
+                plan, [batch[rows][starts] for batch in given.values()], repeats, rng
+            )
             if not np.isfinite(z).all():
                 raise ValueError("Some draws of the hyperparameters have no density in this model.")
-            yield (
+            yield z, batches if moved.all() else [batch.repeat(repeats, 0) for batch in batches]
+
+    def _draw(
+        self, plan: Plan, given: list[Array], repeats: Array, rng: np.random.Generator
+    ) -> tuple[Array, list[Array]]:
+        """Return draws, and the outputs of `plan` that follow the coefficients."""
+        first = len(self.conditional.coefficient_nodes)
+        # Kernels are shared out among threads a few at a time, so that each stays in cache.
+        costly = plan.width > _COSTLY_WIDTH
+        jobs = (
+            row_slices(len(repeats), _JOB_ELEMENTS // plan.width)
+            if costly
+            else chunks(len(repeats), plan.width)
+        )
+        done: dict[int, list[Array]] = {}
+
+        def work(job: slice, rng: np.random.Generator) -> None:
+            batches, count = plan(*(batch[job] for batch in given)), len(repeats[job])
+            z = self.integrator.draw(side_by_side(batches[:first], count), repeats[job], rng)
+            done[job.start] = [
                 z,
-                [
-                    b if len(b) == 1 or moved.all() else b.repeat(repeats, 0)
-                    for b in batches[len(nodes) :]
-                ],
-            )
+                *(np.broadcast_to(b, (count, *b.shape[1:])) for b in batches[first:]),
+            ]
+
+        if costly:
+            run_random(work, jobs, self.target.cost * len(repeats), rng)
+        else:
+            for job in jobs:
+                work(job, rng)
+        parts = zip(*(done[job.start] for job in jobs))
+        z, *batches = (part[0] if len(part) == 1 else np.concatenate(part) for part in parts)
+        return z, batches
 
     def record(
         self,

@@ -54,7 +54,8 @@ def sample_conditional(
     recorder = Recorder(marginal.conditional, names, settings["draws"] * settings["chains"])
     if hyperparameters <= _FEW_HYPERPARAMETERS:
         try:
-            return _by_independence(marginal, recorder, rng, settings)
+            with marginal.threads():
+                return _by_independence(marginal, recorder, rng, settings)
         except SamplerFailed as error:
             _log.info("Changing to NUTS: %s", error)
     return _by_nuts(marginal, names, rng, settings) if latents else None

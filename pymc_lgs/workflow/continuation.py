@@ -105,7 +105,7 @@ def elementwise_draw(
             return op.rng_fn(rng, *batches, size)
         with pytensor.config.change_flags(cxx=""):
             mode = Mode(linker="py", optimizer=None)
-            rebuilt = op.rebuild_rv(*map(pytensor.as_symbolic, batches), size=size)
+            rebuilt = op.rebuild_rv(*map(pytensor.tensor.as_tensor, batches), size=size)
             return pm.draw(rebuilt, random_seed=rng, mode=mode)
 
     value = tracer.input(rv.name, shape, rv.dtype)

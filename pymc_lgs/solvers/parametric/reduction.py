@@ -17,6 +17,7 @@ from pymc_lgs.solvers.parametric.rows import block_rows, columns_in, forms_of, r
 _SECONDS_PER_TERM = 4e-9
 _SECONDS_PER_GRAM = 5e-4
 _MOST_LISTED_TERMS = 2e7
+_CHEAP_PAIRS = 1e5
 
 
 class Terms(NamedTuple):
@@ -62,6 +63,11 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
     reduced: list[FamilyBlock] = []
     direct: list[FamilyBlock] = []
     for block in (*family.blocks, FamilyBlock(family.remainder, -2.0, 0, one)):
+        if _pairs(block) > _CHEAP_PAIRS + 4 * (family.size + 1) ** 2 + _direct_terms(
+            block, family.size
+        ):
+            direct.append(block)
+            continue
         if not _listed_terms(block):
             reduced.append(block)
             continue
@@ -69,7 +75,7 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
         if not dense.all():
             reduced.append(block_rows(block, ~dense))
         for piece in _by_group(block_rows(block, dense)):
-            most = min(direct_cost(piece, family.size) / _SECONDS_PER_TERM, _MOST_LISTED_TERMS)
+            most = min(_direct_terms(piece, family.size), _MOST_LISTED_TERMS)
             (direct if _listed_terms(piece) > most else reduced).append(piece)
     return [block for block in reduced if block.residual.rows], direct
 
@@ -81,6 +87,10 @@ def direct_cost(block: FamilyBlock, size: int) -> float:
     return block.residual.rows * (size + 1) * (1e-9 + 1e-11 * size) + 1e-9 * (size**2 + elements)
 
 
+def _direct_terms(block: FamilyBlock, size: int) -> float:
+    return direct_cost(block, size) / _SECONDS_PER_TERM
+
+
 def longest_row(block: FamilyBlock) -> int:
     """Return roughly the order of the largest dense square that `block` adds to the precision."""
     return min(
@@ -88,6 +98,23 @@ def longest_row(block: FamilyBlock) -> int:
         + sum(len(columns_in(product.inner)) for product in form.products)
         for form in forms_of(block)
     )
+
+
+def _pairs(block: FamilyBlock) -> float:
+    """Count the pairs of extended columns that a reduction of `block` would hold."""
+    form = block.residual
+    row, _, _, ids = form.entries
+    inside = sum(_extended_columns(product.inner) for product in form.products)
+    own = 0.0 if ids is None else float((np.bincount(row).astype(float) ** 2).sum())
+    if own > _CHEAP_PAIRS:
+        own = min(own, float(_extended_columns(form)) ** 2)
+    return own + float(inside) ** 2
+
+
+def _extended_columns(form: Form) -> int:
+    entries = form.entries
+    own = len(distinct([entries.column + 1, entries.coefficient_ids()])[0])
+    return own + sum(_extended_columns(product.inner) for product in form.products)
 
 
 def _listed_terms(block: FamilyBlock) -> float:
