@@ -52,7 +52,7 @@ def wide(rows=100, columns=5000):
     return Race(lambda: solved(model, "beta"), {"Woodbury by hand": by_hand})
 
 
-def statsmodels_smoother(y, transition, observation, variances, initial):
+def statsmodels_smoother(y, transition, observation, variances, initial, default=False):
     from statsmodels.tsa.statespace import kalman_smoother as kalman
 
     size = len(transition)
@@ -64,12 +64,14 @@ def statsmodels_smoother(y, transition, observation, variances, initial):
     smoother.initialize_known(np.zeros(size), initial * np.eye(size))
 
     def smooth():
-        result = smoother.smooth(kalman.SMOOTHER_STATE | kalman.SMOOTHER_STATE_COV)
+        result = smoother.smooth(
+            None if default else kalman.SMOOTHER_STATE | kalman.SMOOTHER_STATE_COV
+        )
         return result.smoothed_state.T.ravel(), np.sqrt(
             np.diagonal(result.smoothed_state_cov)
         ).ravel()
 
-    return {"statsmodels": smooth}
+    return {f"statsmodels, {'default' if default else 'states only'}": smooth}
 
 
 LEVEL = np.eye(1), [1.0], [0.01], 100.0
@@ -88,7 +90,7 @@ def walk(spelling="distribution", steps=1_000_000):
     )
 
 
-def state_space(steps, transition, observation, variances, initial):
+def state_space(steps, transition, observation, variances, initial, default=False):
     y = models.walk_data(steps)
 
     def ours():
@@ -101,7 +103,7 @@ def state_space(steps, transition, observation, variances, initial):
         )
         return moments(system.smooth(y))
 
-    return Race(ours, statsmodels_smoother(y, transition, observation, variances, initial))
+    return Race(ours, statsmodels_smoother(y, transition, observation, variances, initial, default))
 
 
 def kernel(builder, points=4000):
@@ -220,6 +222,7 @@ for name, setup in {
     "local level, 1e6 steps": walk,
     "local level, 1e6 steps, builder": partial(state_space, 1_000_000, *LEVEL),
     "trend and 12 seasons, 1e5 steps, builder": partial(state_space, 100_000, *seasonal()),
+    "the same, peer's default output": partial(state_space, 100_000, *seasonal(), True),
     "exponential kernel, 1e6 points, builder": exponential_kernel,
     "GP, 4,000 points": partial(kernel, False),
     "GP, 4,000 points, builder": partial(kernel, True),

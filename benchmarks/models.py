@@ -81,7 +81,9 @@ def factors(codes, y, known=False):
     with pm.Model() as model:
         mean = pm.Normal("intercept", sigma=5)
         for k, code in enumerate(codes):
-            mean += (scale(f"sd{k}", 0.4, known) * pm.Normal(f"z{k}", shape=int(code.max()) + 1))[code]
+            mean += (scale(f"sd{k}", 0.4, known) * pm.Normal(f"z{k}", shape=int(code.max()) + 1))[
+                code
+            ]
         pm.Normal("y", mean, scale("sigma", 1.0, known), observed=y)
     return model
 
@@ -158,12 +160,14 @@ def horseshoe(rows=100, columns=50):
     return model
 
 
-def scale_per_group(groups=10, each=20):
+def scale_per_group(groups=10, each=20, pooled=True):
     rng = np.random.default_rng(SEED)
     group = np.arange(groups * each) % groups
     y = rng.normal(rng.normal(size=groups)[group], rng.uniform(0.5, 2, groups)[group])
     with pm.Model() as model:
-        means = group_effects("means", groups, 1.0, mean=pm.Normal("mu", sigma=5))
+        means = group_effects(
+            "means", groups, 1.0, known=not pooled, mean=pm.Normal("mu", sigma=5) if pooled else 0
+        )
         pm.Normal("y", means[group], pm.HalfNormal("sigma", 2, shape=groups)[group], observed=y)
     return model
 

@@ -85,7 +85,6 @@ for name, build in {
     "regression, a weight for each of 30,000 rows": lambda: models.regression(
         30_000, 20, weighted=True
     ),
-    "regression, 100 x 5,000": lambda: models.regression(100, 5000),
     "400 very unbalanced groups": lambda: models.varying_slopes(6000, 400, balance=0.2),
     "three crossed factors": lambda: models.crossed(9000, (500, 120, 12)),
     "three nested factors": lambda: models.crossed(9000, (1200, 120, 12), nested=True),
@@ -97,7 +96,16 @@ for name, build in {
 for groups in (10, 40, 200):
     build = partial(models.scale_per_group, groups)
     against_nuts("many", f"a scale for each of {groups} groups", build, samplers=["nutpie"])
+against_nuts(
+    "many",
+    "60 noise scales, no pooling",
+    lambda: models.scale_per_group(60, pooled=False),
+    samplers=["nutpie"],
+)
 against_nuts("many", "horseshoe, 100 x 50", models.horseshoe, samplers=["nutpie"])
 
 if INSTEVAL.exists():
-    against_nuts("insteval", "InstEval, 73,421 rows", insteval, samplers=["nutpie"])
+    against_nuts("long", "InstEval, 73,421 rows", insteval, samplers=["nutpie"])
+against_nuts(
+    "long", "regression, 100 x 5,000", lambda: models.regression(100, 5000), samplers=["nutpie"]
+)

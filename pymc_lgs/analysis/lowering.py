@@ -6,7 +6,7 @@ with a cotangent, until they arrive at latents and constants. Only what is asked
 """
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import NamedTuple
@@ -128,6 +128,8 @@ class Lowering:
             return
         if not (self.is_latent(node) or _worth_entering(node)):
             self.add_constant(self.times(demand, node, demand.column))
+        elif self._is_whole_column(demand):
+            self._add_column(demand, lambda single: self.nested(node, single, 1))
         elif node in self.columns.starts:
             self.add_columns(node, demand)
         else:
@@ -160,24 +162,28 @@ class Lowering:
     def add_constant(self, demand: Entries) -> None:
         """Add the demand's values to their rows."""
         entries = demand._replace(column=repeated(CONSTANT, len(demand.row)))
-        if len(entries.row):
-            self._arrive(coalesced(entries) if self.total else entries)
+        if self._is_whole_column(entries):
+            self._add_column(entries, lambda single: Form(1, single))
+        elif len(entries.row):
+            self._arrived.append(coalesced(entries) if self.total else entries)
 
     def add_columns(self, node: Node, demand: Entries) -> None:
         """Meet a demand with the node's own columns."""
         start = self.columns.start(node)
-        self._arrive(demand._replace(column=shifted(demand.column, start)))
+        self._arrived.append(demand._replace(column=shifted(demand.column, start)))
 
-    def _arrive(self, entries: Entries) -> None:
-        row, column, value, ids = entries
+    def _is_whole_column(self, demand: Entries) -> bool:
+        """Whether every row of a tall form asks for one element, as for a scalar's covariate."""
+        row, column, _, ids = demand
         tall = self.dense and len(row) == self.rows >= _TALL
-        if not (tall and is_repeated(column) and (ids is None or is_repeated(ids))):
-            self._arrived.append(entries)
-            return
-        # A whole column of a tall form is a dense matrix already, and needs no indices.
-        inner = Entries(np.zeros(1, int), column[:1], np.ones(1), ids if ids is None else ids[:1])
+        return tall and is_repeated(column) and (ids is None or is_repeated(ids))
+
+    def _add_column(self, demand: Entries, form_of: Callable[[Entries], Form]) -> None:
+        """Keep the demand's values as a dense matrix of one column, which needs no indices."""
+        row, column, value, ids = demand
+        single = Entries(np.zeros(1, int), column[:1], np.ones(1), ids if ids is None else ids[:1])
         select = Entries(row, counting(len(row)), repeated(1.0, len(row)))
-        self.dense_products.append(DenseProduct(select, value[:, None], Form(1, inner)))
+        self.dense_products.append(DenseProduct(select, value[:, None], form_of(single)))
 
     def nested(self, node: Node, demand: Entries, rows: int) -> Form:
         """Return the form of one demand on an affine node."""

@@ -17,8 +17,8 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.graph import ops
-from pymc_lgs.graph.elementwise import cast, elementwise
+from pymc_lgs.graph import linalg, ops
+from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, literal, widened
 from pymc_lgs.graph.trace import Tracer, opaque, shape_varies, translate
@@ -56,7 +56,20 @@ def _(op: ps.ScalarOp, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
 def _(op: CAReduce, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     if not getattr(op.scalar_op, "nfunc_spec", None):
         return opaque(apply, inputs)
+    if op.scalar_op == ps.add and (product := _as_matrix_product(inputs[0], op.axis)) is not None:
+        return [product]
     return [ops.reduced(cast(inputs[0], _dtype(apply)), op.axis, op.scalar_op, _dtype(apply))]
+
+
+def _as_matrix_product(terms: Node, axes: Any) -> Node | None:
+    """Return ``(X * beta).sum(axis=1)`` as ``X @ beta``, which reads `X` where it lies."""
+    if not named(terms, "mul") or terms.dtype != FLOAT or terms.ndim != 2 or len(axes or ()) != 1:
+        return None
+    (vector, matrix), length = sorted(terms.inputs, key=lambda n: n.size), terms.shape[axes[0]]
+    if matrix.shape != terms.shape or not vector.size == vector.shape[axes[0]] == length:
+        return None
+    rows = matrix if axes[0] % 2 else linalg.transpose(matrix)
+    return ops.reshape(linalg.matmul(rows, ops.reshape(vector, (length, 1))), rows.shape[:1])
 
 
 @translate.register

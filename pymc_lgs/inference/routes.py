@@ -25,6 +25,7 @@ from pymc_lgs.samplers.target import SamplerFailed
 _log = logging.getLogger("pymc_lgs")
 
 _FEW_HYPERPARAMETERS = 20
+_MOST_FOR_INDEPENDENCE = 48
 
 
 def sample_conditional(
@@ -52,7 +53,7 @@ def sample_conditional(
         _log.info("Sampling the original model: %s", error)
         return None
     recorder = Recorder(marginal.conditional, names, settings["draws"] * settings["chains"])
-    if hyperparameters <= _FEW_HYPERPARAMETERS:
+    if hyperparameters <= _MOST_FOR_INDEPENDENCE:
         try:
             with marginal.threads():
                 return _by_independence(marginal, recorder, rng, settings)

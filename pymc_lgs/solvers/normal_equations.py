@@ -112,9 +112,15 @@ def _add_panel_products(total: Array, products: PanelProducts) -> None:
     for k, (mixing, segment) in enumerate(zip(mixings, segments)):
         own = products.inner[segment, segment]
         # Shifting and scaling keep a lower triangle in the lower triangle.
-        shifts = mixing is None or consecutive_columns(mixing) is not None
-        rows, columns, product = _mixed_twice(own if shifts else symmetric(own), mixing, mixing)
-        total[rows, columns] += product
+        if mixing is not None and (run := consecutive_columns(mixing)) is not None:
+            own *= mixing.data
+            own *= mixing.data[:, None]
+            total[run, run] += own
+        else:
+            rows, columns, product = _mixed_twice(
+                own if mixing is None else symmetric(own), mixing, mixing
+            )
+            total[rows, columns] += product
         for earlier, before in zip(mixings[:k], segments):
             rows, columns, product = _mixed_twice(products.inner[segment, before], mixing, earlier)
             total[rows, columns] += product

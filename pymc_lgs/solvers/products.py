@@ -215,17 +215,19 @@ class SparseSum:
             self._add_entries(row, column, value, 0.5)
 
     def _add_short_rows(self, matrix: sparse.csr_array, weighted: Array, factor: float) -> bool:
-        """Add rows of one entry each, or of two, which need no sparse product, if these are so."""
-        (rows, size), index = matrix.shape, matrix.indices
-        length, spare = divmod(len(index), rows)
-        if spare or length not in (1, 2) or (np.diff(matrix.indptr) != length).any():
+        """Add rows of at most two entries, which need no sparse product, if these are so."""
+        (rows, size), index, lengths = matrix.shape, matrix.indices, np.diff(matrix.indptr)
+        if (longest := lengths.max(initial=0)) > 2:
             return False
-        if length == 2:
-            first, second = index[::2], index[1::2]
+        if longest == 2:
+            starts = matrix.indptr[:-1][lengths == 2]
+            first, second = index[starts], index[starts + 1]
             # Far more rows than latents repeat their pairs, which a sparse product merges.
             if rows > 4 * size or (first == second).any():
                 return False
-            self.pieces.append(Pairs(first, second, factor * weighted[::2] * matrix.data[1::2]))
+            self.pieces.append(
+                Pairs(first, second, factor * weighted[starts] * matrix.data[starts + 1])
+            )
         self._add_diagonal(index, weighted * matrix.data, factor)
         return True
 

@@ -226,3 +226,22 @@ def test_innovations_far_smaller_than_the_state(gain):
     response = gain * np.tril(0.7 ** np.subtract.outer(np.arange(30.0), np.arange(30.0)))
     np.testing.assert_allclose(found.mean, (NOISE - 0.7 ** np.arange(1, 31)) @ response, atol=1e-9)
     np.testing.assert_allclose(found.sd, 1, rtol=1e-9)
+
+
+PRODUCTS = {
+    "matrix": lambda x, b: x @ b,
+    "summed": lambda x, b: (b * x).sum(axis=1),
+    "summed down": lambda x, b: (b[:, None] * x.T).sum(axis=0),
+    "by column": lambda x, b: sum(b[k] * column for k, column in enumerate(x.T)),
+}
+
+
+@pytest.mark.parametrize("spelling", PRODUCTS)
+def test_a_tall_regression_in_every_spelling(spelling):
+    x, y = np.split(np.random.default_rng(1).normal(size=(60_000, 4)), [3], axis=1)
+    with pm.Model() as model:
+        mean = PRODUCTS[spelling](x, pm.Flat("b", shape=3)) - 2 * pm.Flat("a") + 1
+        pm.Normal("y", mean, 0.7, observed=y[:, 0])
+    design, found = np.column_stack([x, np.full(len(x), -2)]), lgs.posterior(model).joint("b", "a")
+    np.testing.assert_allclose(found.mean, np.linalg.lstsq(design, y[:, 0] - 1)[0], rtol=1e-9)
+    np.testing.assert_allclose(found.cov, 0.49 * np.linalg.inv(design.T @ design), rtol=1e-9)
