@@ -253,3 +253,22 @@ def test_a_scale_for_each_group(groups, route):
         )
         assert_mean(draws.s[..., k, 0], means[0])
         assert_mean(draws.z[..., k, 0], means[1])
+
+
+def test_a_scaled_field_is_drawn_exactly_given_its_scales():
+    line = np.eye(26, k=1) + np.eye(26, k=-1)
+    neighbours = (np.kron(line, np.eye(26)) + np.kron(np.eye(26), line)).astype(int)
+    y = np.random.default_rng(0).normal(np.sin(np.arange(676) // 26 / 3), 0.3)
+    with pm.Model() as model:
+        field = pm.HalfNormal("t") * pm.ICAR("u", neighbours)
+        pm.Normal("y", pm.Normal("a") + field, pm.HalfNormal("s"), observed=y)
+    draws = lgs.sample(model=model, **QUIET).posterior
+    prior = np.diag(neighbours.sum(0)) - neighbours + 1 / 0.676**2
+    t, s, a = (draws[name].values.reshape(-1, 1) for name in "tsa")
+    # Given the rest, these are independent standard normals.
+    stiffness, axes = np.linalg.eigh(prior)
+    precision = stiffness + (t / s) ** 2
+    mean = (y - a) @ axes * t / s**2 / precision
+    white = (draws.u.values.reshape(-1, 676) @ axes - mean) * np.sqrt(precision)
+    assert abs(white.mean(axis=0)).max() < 5 / np.sqrt(4000)
+    assert abs(white.var() - 1) < 4 * np.sqrt(2 / white.size)

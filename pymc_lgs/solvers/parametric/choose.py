@@ -33,6 +33,7 @@ _COMFORTABLE = TOLERANCE / 100
 _LONGEST_ROW = 2500
 _LARGEST_TAIL = 6000
 _MOST_DIRECT_FLOATS = 3e7
+_CHEAP_SECONDS = 1e-4
 _PENCIL_SIZES = range(8, 1500)
 _MOST_WHITENED_COLUMNS = 1500
 _MOST_WHITENED_FLOATS = 1e8
@@ -102,7 +103,9 @@ def _batched(
     mostly_dense = not direct and len(plan.tail) > size / 2 and size in _PENCIL_SIZES
     if mostly_dense and (pencil := diagonalised(terms, size, reference)):
         rotated, axes = pencil
-        if simpler := elimination.plan(size, rotated.row, rotated.column):
+        simpler = elimination.plan(size, rotated.row, rotated.column)
+        # If much stays dense, drawing near the reference is the greater saving.
+        if simpler and simpler.cost < max(plan.cost / 20, _CHEAP_SECONDS):
             route = Batched(rotated, simpler, [])
             route.method = "simultaneous diagonalisation"
             return _Candidate(route, basis.then(axes), route.error(reference))

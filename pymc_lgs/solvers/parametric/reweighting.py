@@ -85,14 +85,20 @@ def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweigh
     at_reference = _absolute(table, reference)
 
     # Scale so that the best connected columns keep the weight 1: each latent by its own, which
-    # suits a non-centred model, or else all by the same, which suits a centred one.
+    # suits a non-centred model, or else all by the same, which suits a centred one. Last, count
+    # only links between unlike amplitudes, for a field whose own prior has the most links.
     degree = np.bincount(np.concatenate([i, j]), minlength=start)
-    order = np.lexsort((-degree, column))
-    latents, first = np.unique(column[order], return_index=True)
+    unlike = np.bincount(np.concatenate([i, j]), np.tile(amplitude[i] != amplitude[j], 2), start)
     common = np.full(size, amplitude[degree.argmax()])
-    separate = common.copy()
-    separate[latents] = amplitude[order[first]]
-    for scale in (separate, common):
+
+    def separate(links: Array) -> Array:
+        order = np.lexsort((-links, column))
+        latents, first = np.unique(column[order], return_index=True)
+        scale = common.copy()
+        scale[latents] = amplitude[order[first]]
+        return scale
+
+    for scale in (separate(degree), common, separate(unlike)):
         varies = amplitude != scale[column]
         ratio = np.array([amplitude, scale[column]]) * varies
         example, weight = distinct(ratio)
