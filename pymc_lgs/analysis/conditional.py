@@ -85,8 +85,10 @@ class Conditional:
         ]
         table = self.extraction.table
         self.conditions = [table.condition(c) for check in checks for c in check.inputs[1:]]
-        others = [t.node for t in self.terms if not t.node.sources & self.latent_bits]
-        self.rest = ops.checked(total(others), "", -np.inf, *self.conditions)
+        others = [ops.reduced(t.node) for t in self.terms if not t.node.sources & self.latent_bits]
+        # Off one variable's support the density is zero, even if other terms are then NaN.
+        supported = [ops.compare(ps.neq, node, -np.inf) for node in others if node.sources]
+        self.rest = ops.checked(total(others), "", -np.inf, *self.conditions, *supported)
         self.evaluation = self.plan([self.rest, *self.coefficient_nodes])
 
     @classmethod

@@ -184,6 +184,8 @@ class Opaque(Op):
     apply: Any
     output: int
     shape: Shape | None = None
+    failure: Array | None = None
+    """The result where free variables take values, off their support, that it cannot handle."""
 
     def __post_init__(self) -> None:
         self.name = type(self.apply.op).__name__
@@ -215,10 +217,10 @@ class Opaque(Op):
             self.apply.op.perform(self.apply, typed, storage)
         except NotImplementedError:
             raise UntraceableError(f"{self.name} cannot be evaluated without compiling") from None
-        except np.linalg.LinAlgError:
-            if self.shape is None:
+        except (np.linalg.LinAlgError, IndexError):
+            if self.failure is None:
                 raise
-            return np.full(self.shape, np.nan)
+            return self.failure
         return storage[self.output][0]
 
     def symbolic(self, *variables: Any) -> Any:

@@ -97,6 +97,17 @@ def test_discrete_changepoint():
     assert lgs.evidence(model).log_evidence == pytest.approx(evidence, abs=0.05)
 
 
+def test_a_discrete_choice_of_scale():
+    y, scales = EFFECT / 10, np.array([1.0, 1.6])
+    with pm.Model() as model:
+        noise = pm.Data("scales", scales)[pm.Categorical("k", [0.5, 0.5])]
+        pm.Normal("y", pm.Normal("z"), noise, observed=y)
+    _, k, _ = quadrature(
+        np.arange(2), np.zeros(2), lambda k: 1 + scales[k] ** 2 * np.eye(8), y, lambda k: y
+    )
+    assert_mean(lgs.sample(model=model, **QUIET).posterior.k, k)
+
+
 def test_a_gp_that_was_integrated_by_hand():
     x, y = np.arange(8.0)[:, None], EFFECT / 10
     with pm.Model() as model:
