@@ -1,7 +1,7 @@
 """Eight schools, centred: NUTS cannot enter the neck of the funnel, and `lgs.sample` need not.
 
 Given `tau` the model is Gaussian, so the effects are integrated out and then drawn exactly.
-The data are simulated: eight noisy estimates of effects that hardly differ.
+Data: the estimated effects of coaching on test scores, and their errors, from Rubin (1981).
 """
 
 import arviz as az
@@ -11,9 +11,8 @@ import pymc as pm
 
 import pymc_lgs as lgs
 
-rng = np.random.default_rng(0)
-error = rng.uniform(9, 18, size=8)
-estimate = rng.normal(rng.normal(5, 3, size=8), error)
+estimate = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+error = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
 with pm.Model(coords={"school": list("ABCDEFGH")}) as model:
     mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)

@@ -118,7 +118,7 @@ def opaque(apply: Any, inputs: list[Node]) -> list[Node]:
                 continue
             shape = value.shape
         op.shape = shape
-        if varies and dtype != object:
+        if varies and dtype.kind != "O":
             op.failure = np.broadcast_to(np.array(np.nan if dtype.kind == "f" else 0, dtype), shape)
         nodes.append(Node(op, inputs, shape, dtype))
     return nodes

@@ -29,6 +29,9 @@ class Labels:
     def __init__(self, traced: TracedModel, model: Any = None) -> None:
         model = traced.model if model is None else model
         self._coords, self._dims = coords_and_dims_for_inferencedata(model)
+        for dim, labels in self._coords.items():
+            if np.ndim(labels) > 1:  # tuples, as from a MultiIndex
+                self._coords[dim] = np.fromiter(model.coords[dim], object)
         self._observed = {
             rv.name: constant(traced.tracer(rv)).astype(rv.dtype, copy=False)
             for rv in model.observed_RVs

@@ -318,3 +318,11 @@ def test_a_refit_is_never_stale():
     for change in ({}, {"step": 1.1}, {"data": Y[:4]}):
         pm.set_data(change, model=model)
         assert_matches(lgs.posterior(model), model)
+
+
+def test_tuples_as_labels():
+    with pm.Model(coords={"cell": pd.MultiIndex.from_product([["a", "b"], [1, 2]])}):
+        pm.Normal("z", np.arange(4), dims="cell")
+        post = lgs.posterior()
+    assert post.summary().loc["z[('b', 1)]", "mean"] == pytest.approx(2)
+    assert post.sample(5).posterior.cell.values[2] == ("b", 1)
