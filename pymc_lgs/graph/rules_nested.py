@@ -12,7 +12,7 @@ from pytensor.xtensor.basic import XOp
 
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.internals import support_shape
-from pymc_lgs.graph.node import Node, UntraceableError, widened
+from pymc_lgs.graph.node import Node, UntraceableError, ordered, widened
 from pymc_lgs.graph.ops import Input
 from pymc_lgs.graph.scan import Loop, Recurrence
 from pymc_lgs.graph.trace import RANDOM, Tracer, nothing, shape_varies, translate
@@ -73,6 +73,10 @@ def _(op: Scan, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     body = tracer.call(op.inner_outputs, dict(zip(op.inner_inputs, [*rows, *hidden, *fixed])))
     body = body[: len(buffers) + info.n_nit_sot]
     steps = int(constant(inputs[0]))
+    # Tracing may look through a fixed input to its parents, so the loop takes whatever it reads.
+    stepping = Node(None, rows, ()).sources
+    below = ordered(body, lambda node: node.inputs if node.sources & stepping else ())
+    fixed = [*fixed, *(n for n in below if n.sources and not n.sources & stepping)]
     recurrence = Recurrence(steps, sequences, buffers, fixed, taps, rows, body, tracer.new_bit())
     if not buffers:
         return [*recurrence.equations, *hidden]

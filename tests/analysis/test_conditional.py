@@ -150,6 +150,20 @@ def a_walk_that_stops():
     observe((latent(50) * moving).cumsum()[np.arange(N) // 3])
 
 
+@remaining("r")
+def a_scan_that_reshapes_its_argument():
+    rates = pm.Beta("r", 2.3, 2.3, shape=2)[None]
+    observe(
+        pytensor.scan(
+            lambda e, u, r: r.reshape((2,)).prod() * u + e,
+            X @ latent(4),
+            pt.zeros(()),
+            rates,
+            return_updates=False,
+        )
+    )
+
+
 @remaining("rho")
 def carry_over():
     rho, driven = pm.Beta("rho", 2.3, 2.3), X @ latent(4) + 0.3
