@@ -68,9 +68,12 @@ for name, build in {
     "varying slopes, centred": lambda: models.varying_slopes(centred=True),
     "correlated slopes": lambda: models.correlated_slopes(),
     "crossed, 1,000 x 300": lambda: models.crossed(),
-    "local level, 2,000 steps": lambda: models.local_level(),
 }.items():
     against_nuts("scales", name, build)
+# PyMC's own NUTS is left out of the two longest rows, to keep the group's time down.
+against_nuts(
+    "scales", "local level, 2,000 steps", lambda: models.local_level(), samplers=["nutpie"]
+)
 against_nuts(
     "scales",
     "GP, 200 points (marginalised by hand for the peer)",
@@ -106,6 +109,3 @@ against_nuts("many", "horseshoe, 100 x 50", models.horseshoe, samplers=["nutpie"
 
 if INSTEVAL.exists():
     against_nuts("long", "InstEval, 73,421 rows", insteval, samplers=["nutpie"])
-against_nuts(
-    "long", "regression, 100 x 5,000", lambda: models.regression(100, 5000), samplers=["nutpie"]
-)

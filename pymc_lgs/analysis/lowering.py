@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.analysis.coefficients import SMALL, Coefficients, Scaled, broadcast_from
-from pymc_lgs.analysis.entries import coalesced, shifted
+from pymc_lgs.analysis.entries import coalesced, select, shifted
 from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.linalg import MatMul
 from pymc_lgs.graph.node import FLOAT, Node, Op
@@ -23,6 +23,7 @@ from pymc_lgs.indices import counting, is_repeated, repeated
 from pymc_lgs.solvers.parametric.form import CONSTANT, DenseProduct, Entries, Form
 
 _GROWTHS_BEFORE_COALESCING = 3
+_PIECE_ENTRIES = 2**20
 _TALL = 2**15
 
 
@@ -140,6 +141,22 @@ class Lowering:
             growths += 0 < length < len(demand.row)
             self._growths[node] = max(growths, self._growths.get(node, 0))
 
+    def ask_spread(
+        self, node: Node, demand: Entries, spread: Callable[[Entries], Entries], factor: float
+    ) -> None:
+        """Place on `node` the demand ``spread(demand)``, which is about `factor` times as long.
+
+        Where rows ask for many elements each, most of that would be repeats, so it is made and
+        added up a piece at a time.
+        """
+        length = len(demand.row)
+        if length * factor < _PIECE_ENTRIES or length < 8 * self.rows or self.total:
+            self.ask(node, spread(demand))
+            return
+        order = np.argsort(demand.row, kind="stable")
+        for piece in np.array_split(order, int(length * factor // _PIECE_ENTRIES)):
+            self.ask(node, coalesced(spread(select(demand, piece))))
+
     def ask_operand(self, operand: Node, node: Node, demand: Entries) -> None:
         """Pass a demand on an elementwise node to one of its operands."""
         self.ask(operand, demand._replace(column=broadcast_from(operand, node, demand.column)))
@@ -182,8 +199,8 @@ class Lowering:
         """Keep the demand's values as a dense matrix of one column, which needs no indices."""
         row, column, value, ids = demand
         single = Entries(np.zeros(1, int), column[:1], np.ones(1), ids if ids is None else ids[:1])
-        select = Entries(row, counting(len(row)), repeated(1.0, len(row)))
-        self.dense_products.append(DenseProduct(select, value[:, None], form_of(single)))
+        chosen = Entries(row, counting(len(row)), repeated(1.0, len(row)))
+        self.dense_products.append(DenseProduct(chosen, value[:, None], form_of(single)))
 
     def nested(self, node: Node, demand: Entries, rows: int) -> Form:
         """Return the form of one demand on an affine node."""

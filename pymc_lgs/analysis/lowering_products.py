@@ -54,18 +54,23 @@ class _Lines(NamedTuple):
 @lower.register
 def _(op: linalg.MatMul, node: Node, demand: Entries, lowering: Lowering) -> None:
     # Each demanded element is a line of the fixed factor times a line of the operand.
-    rows, columns = _lines(node, demand.column)
-    fixed, operand = sorted(
-        (rows, columns), key=lambda x: (lowering.is_latent(x.node), x.node.sources > 0)
-    )
-    quadratic = lowering.is_latent(fixed.node)
-    if not quadratic and _by_reference(fixed, fixed is columns, operand, demand, lowering):
-        return
-    spread = copies(demand, operand.length)._replace(column=operand.elements())
-    if quadratic:
-        lowering.products.append(Product(operand.node, fixed.node, spread, fixed.elements()))
-    else:
-        lowering.ask(operand.node, lowering.times(spread, fixed.node, fixed.elements()))
+    def lines(part: Entries) -> list[_Lines]:
+        return sorted(
+            _lines(node, part.column),
+            key=lambda x: (lowering.is_latent(x.node), x.node.sources > 0),
+        )
+
+    def spread(part: Entries) -> Entries:
+        fixed, operand = lines(part)
+        longer = copies(part, operand.length)._replace(column=operand.elements())
+        return lowering.times(longer, fixed.node, fixed.elements())
+
+    fixed, operand = lines(demand)
+    if lowering.is_latent(fixed.node):
+        longer = copies(demand, operand.length)._replace(column=operand.elements())
+        lowering.products.append(Product(operand.node, fixed.node, longer, fixed.elements()))
+    elif not _by_reference(fixed, fixed.node is node.inputs[1], operand, demand, lowering):
+        lowering.ask_spread(operand.node, demand, spread, operand.length)
 
 
 def _lines(node: Node, elements: Array) -> tuple[_Lines, _Lines]:

@@ -1,5 +1,7 @@
 """How a demand passes through each linear operation."""
 
+from functools import partial
+
 import numpy as np
 import pytensor.scalar as ps
 from scipy import sparse
@@ -43,7 +45,10 @@ def _(op: ops.Move, node: Node, demand: Entries, lowering: Lowering) -> None:
 
 @lower.register
 def _(op: ops.Linear, node: Node, demand: Entries, lowering: Lowering) -> None:
-    lowering.ask(node.inputs[0], through_sparse(op.matrix, demand)[0])
+    factor = np.diff(op.matrix.indptr)[demand.column].mean()
+    lowering.ask_spread(
+        node.inputs[0], demand, lambda part: through_sparse(op.matrix, part)[0], factor
+    )
 
 
 def through_sparse(matrix: sparse.csr_array, demand: Entries) -> tuple[Entries, Array]:
@@ -70,7 +75,7 @@ def _(op: ops.Reduce, node: Node, demand: Entries, lowering: Lowering) -> None:
     ):
         lowering.add_columns(node, demand)
     else:
-        lowering.ask(operand, summands(node, demand))
+        lowering.ask_spread(operand, demand, partial(summands, node), operand.size / node.size)
 
 
 def summands(node: Node, demand: Entries) -> Entries:

@@ -24,7 +24,6 @@ from pymc_lgs.solvers.linear_map import row_slices
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.chunks import run_random
 from pymc_lgs.solvers.parametric.fast import TOLERANCE
-from pymc_lgs.solvers.parametric.integrator import Integrator
 
 _SECONDS_PER_ELEMENT = 1e-9
 _THREADED_SECONDS = 0.1
@@ -61,8 +60,7 @@ class Marginal:
         return cls(Conditional.of(model))
 
     def _centre(self, coefficients: Array) -> None:
-        family = self.conditional.family
-        self.integrator = integrator(family, coefficients) if family.size else _Nothing()
+        self.integrator = integrator(self.conditional.family, coefficients)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
@@ -229,19 +227,3 @@ class Marginal:
         for z, needed in self.completed(given, count, recorder.needs, recorder.width, rng):
             recorder.record(z, needed)
             progress(recorder.filled)
-
-
-class _Nothing(Integrator):
-    """The integral over no latents."""
-
-    cost = gradient_cost = 0.0
-    method = "none"
-
-    def log_normalizer(self, coefficients: Array) -> Array:
-        return np.zeros(len(coefficients))
-
-    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
-        return np.empty((repeats.sum(), 0))
-
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        return 0.0, np.zeros_like(coefficients)

@@ -9,10 +9,12 @@ from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.graph.node import Node
 from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
 from pymc_lgs.solvers.choose import solve
+from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.solution import Solution
 
 NO_THETA = np.empty((1, 0))
 
+_TRIVIAL_DENSE = 1000
 _CHEAP_DENSE = 3000
 _WORST_LOSS = 1e-5
 
@@ -56,15 +58,27 @@ def _solution(conditional: Conditional) -> Solution:
 
 
 def _losses(conditional: Conditional, solution: Solution) -> dict[str, float]:
-    """Return the rounding error of each latent's mean, relative to its size or its sd."""
-    losses, mean = {}, np.append(solution.mean, 1.0)
+    """Return the relative rounding error of each latent, read back from the unknowns."""
+    losses, size = {}, len(solution.mean)
+    # The solver keeps eight digits of a variance that cancels. Where it is cheap, keep more.
+    spread = (
+        np.sqrt(solution.variances(LinearMap.identity(size))) if size <= _TRIVIAL_DENSE else None
+    )
     for variable in conditional.latents:
         form = conditional.recovered[variable.input]
         row, column, value, _ = form.entries
-        terms = value * mean[column]
+        terms = value * np.append(solution.mean, 1.0)[column]
         error = EPSILON * np.bincount(row, abs(terms), form.rows)
-        size = abs(np.bincount(row, terms, form.rows))
-        if form.rows and error.max() > TOLERANCE / 10 * np.median(size[:: 1 + form.rows // 999]):
-            sds = np.sqrt(solution.variances(form.at(np.ones(1), len(solution.mean)).matrix))
-            losses[variable.rv.name] = float((error / (size + sds)).max())
+        means = abs(np.bincount(row, terms, form.rows))
+        if not form.rows or (
+            spread is None
+            and error.max() <= TOLERANCE / 10 * np.median(means[:: 1 + form.rows // 999])
+        ):
+            continue
+        variances = solution.variances(form.at(np.ones(1), size).matrix)
+        loss = error / (means + np.sqrt(variances))
+        if spread is not None:
+            reach = np.bincount(row, abs(value) * np.append(spread, 0.0)[column], form.rows)
+            loss = np.maximum(loss, 100 * EPSILON * reach**2 / variances)
+        losses[variable.rv.name] = float(loss.max())
     return losses

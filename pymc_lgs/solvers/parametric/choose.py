@@ -57,6 +57,8 @@ def integrator(family: Family, reference_coefficients: Array) -> Integrator:
         A typical vector of coefficients, such as that at the posterior mode. It affects only
         speed: results are right at any coefficients.
     """
+    if not family.size:
+        return _Nothing()
     exact, reference = Pointwise(family), np.array(reference_coefficients, float)
     with np.errstate(all="ignore"), blas.single_threaded():
         best = _candidate(family, Basis(), reference)
@@ -132,3 +134,19 @@ def _better_bases(family: Family, exact: Pointwise, reference: Array) -> Iterato
 def _coefficients_in(form: Form) -> set[int]:
     own = set(np.unique(form.entries.coefficient_ids()).tolist())
     return own.union(*(_coefficients_in(product.inner) for product in form.products))
+
+
+class _Nothing(Integrator):
+    """The integral over no latents, of a family without terms."""
+
+    cost = gradient_cost = 0.0
+    method = "none"
+
+    def log_normalizer(self, coefficients: Array) -> Array:
+        return np.zeros(len(coefficients))
+
+    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
+        return np.empty((repeats.sum(), 0))
+
+    def gradient(self, coefficients: Array) -> tuple[float, Array]:
+        return 0.0, np.zeros_like(coefficients)
