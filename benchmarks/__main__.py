@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import exact, harness, models, sampling, workflow  # noqa: F401
+from benchmarks import exact, harness, models, sampling, series, small, spellings, workflow  # noqa: F401
 
 COLUMNS = ["Work", "First call", "Later", "Peak MB", "Peer", "Its time", "Ratio", "Agree"]
 
