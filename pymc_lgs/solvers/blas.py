@@ -98,14 +98,15 @@ def in_parallel[T, R](
 ) -> list[R]:
     """Share `items` among the threads that BLAS would use, at `least` that many to each.
 
-    `work` takes one thread's share. Items are dealt in turn, which balances a growing cost.
+    `work` takes one thread's share. Items are dealt in turn, which balances a growing cost. The
+    calling thread takes the first share.
     """
     with single_threaded() as threads:
         count = min(threads, len(items) // least)
         if count <= 1:
             return [work(items)]
-        shares = [items[k::count] for k in range(count)]
-        with ThreadPoolExecutor(count) as pool:
+        own, *shares = (items[k::count] for k in range(count))
+        with ThreadPoolExecutor(len(shares)) as pool:
             # The context carries NumPy's error state.
             futures = [pool.submit(copy_context().run, work, share) for share in shares]
-            return [future.result() for future in futures]
+            return [work(own), *(future.result() for future in futures)]

@@ -1,7 +1,7 @@
 """Work through a batch in pieces that fit the cache, on several cores where that pays."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -25,21 +25,20 @@ def run[Job](work: Callable[[Job], None], jobs: Sequence[Job], seconds: float) -
 
     `seconds` estimates the total time. The results do not depend on the number of threads.
     """
+    waiting = iter(list(jobs))
 
-    def quietly(job: Job) -> None:
-        with np.errstate(all="ignore"):
-            work(job)
+    def take_jobs(_: object) -> None:
+        try:
+            for job in waiting:
+                work(job)
+        finally:
+            # An interrupt or an error cancels the jobs that remain.
+            deque(waiting, maxlen=0)
 
     _retain_freed_memory()
-    with blas.single_threaded() as available:
-        threads = min(len(jobs), available, _MOST_THREADS)
-        if threads < 2 or seconds < _WORTH_THREADS:
-            for job in jobs:
-                quietly(job)
-            return
-        # Jobs are handed out one by one, so that an interrupt cancels those that remain.
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(quietly, jobs))
+    threads = 1 if seconds < _WORTH_THREADS else min(len(jobs), _MOST_THREADS)
+    with np.errstate(all="ignore"):
+        blas.in_parallel(take_jobs, range(threads), least=1)
 
 
 def run_random[Job](
