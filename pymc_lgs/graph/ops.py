@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from pymc_lgs.graph.elementwise import cast, elementwise
 from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, literal, widened
 from pymc_lgs.indices import counting
+
+_SHORT_AXIS = 6
 
 
 @dataclass(eq=False)
@@ -130,7 +132,11 @@ class Reduce(Op):
 
     def run(self, value: Array) -> Array:
         """Reduce each member."""
-        return getattr(np, self.scalar.nfunc_spec[0]).reduce(value, self.axes, self.dtype)
+        function = getattr(np, self.scalar.nfunc_spec[0])
+        if self.axes == (-1,) and 1 < value.shape[-1] <= _SHORT_AXIS < value.size // 64:
+            # NumPy starts its inner loop afresh for each row, which is slow for short ones.
+            return reduce(function, np.moveaxis(value.astype(self.dtype, copy=False), -1, 0))
+        return function.reduce(value, self.axes, self.dtype)
 
     def symbolic(self, variable: Any) -> Any:
         """Reduce."""

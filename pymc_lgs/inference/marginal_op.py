@@ -28,7 +28,7 @@ def log_normalizer(integrator: Integrator, coefficients: Any) -> Any:
 
 def _compute(key: Array, coefficients: Array) -> tuple[Array, Array]:
     """Return both outputs. Where the integral fails the density is zero, as in PyMC."""
-    value, gradient = _INTEGRATORS[int(key)].gradient(coefficients)
+    [value], [gradient] = _INTEGRATORS[int(key)].gradient(coefficients[None])
     if not np.isfinite(value):
         return np.array(-np.inf), np.zeros(len(coefficients))
     return np.array(value), np.ascontiguousarray(gradient)

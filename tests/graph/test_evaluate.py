@@ -7,6 +7,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.gradient import gradients
+from pymc_lgs.graph.node import literal
 from pymc_lgs.graph.symbolic import restate
 from pymc_lgs.graph.trace import Tracer
 from tests.analysis.test_operations import PAIRS
@@ -34,3 +36,27 @@ def test_against_pytensor(name):
     [found] = Plan([tracer(output)], [free])(batch)
     np.testing.assert_allclose(found[:3], expected, rtol=1e-9, atol=1e-12)
     np.testing.assert_allclose(restated, expected, rtol=1e-9, atol=1e-12)
+
+
+# "shape only" tells PyTensor to drop a part of its derivative.
+@pytest.mark.parametrize("name", [n for n in GRAPHS if "scan" not in n and n != "shape only"])
+def test_gradients_against_pytensor(name):
+    z, batch = pt.vector("z", shape=(6,)), 0.3 * np.random.default_rng(0).normal(size=(3, 6))
+    output, tracer = GRAPHS[name](z), Tracer()
+    free = tracer.nodes[z] = tracer.input("z", (6,))
+    node = tracer(output)
+    weights = np.cos(np.arange(node.size)).reshape(node.shape)
+    with pytensor.config.change_flags(cxx=""):
+        slope = pt.grad((weights * output).sum(), z, disconnected_inputs="ignore")
+        expected = list(map(pytensor.function([z], slope, mode=PYTHON), batch))
+    [found] = Plan(gradients([(node, literal(weights))], [free], tracer), [free])(batch)
+    np.testing.assert_allclose(np.broadcast_to(found, batch.shape), expected, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max", "prod"])
+def test_reductions_over_many_short_rows(reduction):
+    z, batch = pt.matrix("z", shape=(400, 3)), np.random.default_rng(0).normal(size=(2, 400, 3))
+    tracer = Tracer()
+    free = tracer.nodes[z] = tracer.input("z", (400, 3))
+    [found] = Plan([tracer(getattr(z, reduction)(axis=1))], [free])(batch)
+    np.testing.assert_allclose(found, getattr(batch, reduction)(axis=2), rtol=1e-12)

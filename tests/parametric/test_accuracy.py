@@ -29,7 +29,7 @@ def assert_precise(case, route, points):
     answers = [oracle.precise_answer(case.family, point) for point in points]
     expected = [answer.log_normalizer for answer in answers]
     np.testing.assert_allclose(route.log_normalizer(points), expected, rtol=0, atol=1e-5)
-    np.testing.assert_allclose([route.gradient(c)[0] for c in points], expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(route.gradient(points)[0], expected, rtol=0, atol=1e-5)
     draws = route.draw(points, np.full(len(points), 2000), np.random.default_rng(0))
     for answer, own in zip(answers, np.split(draws, len(points))):
         assert_standard_normal(answer.whiten(own))
@@ -110,5 +110,6 @@ def assert_only_the_middle_is_nan(case, route, points):
     np.testing.assert_allclose(route.log_normalizer(points), [first, np.nan, last], 0, 1e-7)
     draws = route.draw(points, np.ones(3, int), np.random.default_rng(0))
     assert np.isfinite(draws[::2]).all() and np.isnan(draws[1]).all()
-    value, gradient = route.gradient(points[1])
-    assert np.isnan(value) and np.isnan(gradient).all()
+    values, gradients = route.gradient(points)
+    np.testing.assert_allclose(values, [first, np.nan, last], 0, 1e-7)
+    assert np.isfinite(gradients[::2]).all() and np.isnan(gradients[1]).all()

@@ -59,14 +59,15 @@ def test_log_normalizer(case, route):
 
 
 def test_gradient(case, route):
-    point, other = case.points(2)
-    direction = (other - point) / 10
-    value, gradient = route.gradient(point)
-    assert value == pytest.approx(oracle.answer(case.family, point).log_normalizer, abs=1e-7)
-    assert gradient @ direction == pytest.approx(
-        oracle.slope(case.family, point, direction, 1e-2), rel=1e-6, abs=1e-7
-    )
-    assert gradient[0] == 0
+    points = case.points(12)
+    point, direction = points[-1], (points[0] - points[-1]) / 10
+    value = oracle.answer(case.family, point).log_normalizer
+    slope = oracle.slope(case.family, point, direction, 1e-2)
+    for batch in (points, points[-1:]):
+        values, gradients = route.gradient(batch)
+        assert values[-1] == pytest.approx(value, abs=1e-7)
+        assert gradients[-1] @ direction == pytest.approx(slope, rel=1e-6, abs=1e-7)
+        assert not gradients[:, 0].any()
 
 
 def test_draws_follow_their_own_row(case, route):

@@ -1,12 +1,16 @@
 """Turn coefficients into the numbers of a matrix, and derivatives back into coefficients."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.solvers.accuracy import EPSILON
-from pymc_lgs.solvers.parametric import monomials
+from pymc_lgs.solvers.parametric.monomials import Products
 from pymc_lgs.solvers.parametric.reduction import Terms
+
+_DENSE_SPEEDUP = 6
 
 
 class Assembly:
@@ -25,8 +29,7 @@ class Assembly:
     """
 
     def __init__(self, terms: Terms, slots: Array, slot_count: int, nodes: int) -> None:
-        self._table, self._nodes = terms.table, nodes
-        self._terms = (slots, terms.monomial, np.where(slots < nodes, -0.5, -1.0) * terms.value)
+        self._products, self._nodes = Products(terms.table), nodes
         width = terms.table.shape[1]
         self._values = _matrix(terms.value, slots, terms.monomial, (slot_count, width))
         diagonal = slots < nodes
@@ -34,18 +37,25 @@ class Assembly:
             terms.magnitude[diagonal], slots[diagonal], terms.monomial[diagonal], (nodes, width)
         )
         self.floats = max(slot_count, width)
-        self.cost = 1e-9 * (len(slots) + 2 * terms.table.size)
+        multiplications = self._values.size / (
+            1 if sparse.issparse(self._values) else _DENSE_SPEEDUP
+        )
+        self.cost = 5e-10 * multiplications + 1e-9 * (slot_count + terms.table.size)
 
     def at(self, coefficients: Array) -> tuple[Array, Array]:
         """Return the number in each slot, and each diagonal entry's size before cancellation."""
-        products = monomials.evaluate(self._table, coefficients)
+        products = self._products.at(coefficients)
         return self._values @ products, self._magnitudes @ np.abs(products)
 
     def gradient(self, coefficients: Array, moments: Array) -> Array:
-        """Differentiate ``-x @ M @ x / 2`` at one point, given ``outer(x, x)`` at each slot."""
-        slots, monomial, weights = self._terms
-        adjoint = np.bincount(monomial, weights * moments[slots], self._table.shape[1])
-        return monomials.pull_back(self._table, coefficients, adjoint)
+        """Differentiate ``-x @ M @ x / 2``, given ``outer(x, x)`` at each slot."""
+        return self._products.pull_back(coefficients, self._adjoint @ moments)
+
+    @cached_property
+    def _adjoint(self) -> Array | sparse.csr_array:
+        shares = np.where(np.arange(self._values.shape[0]) < self._nodes, -0.5, -1.0)
+        adjoint = self._values.T * shares
+        return adjoint.tocsr() if sparse.issparse(adjoint) else adjoint
 
 
 def rounding_error(magnitudes: Array, squares: Array) -> Array:
@@ -60,6 +70,6 @@ def rounding_error(magnitudes: Array, squares: Array) -> Array:
 def _matrix(
     values: Array, rows: Array, columns: Array, shape: tuple[int, int]
 ) -> Array | sparse.csr_array:
-    if shape[1] > 8 and shape[0] * shape[1] > 1000:
+    if shape[1] > 8 and shape[0] * shape[1] > max(1000, _DENSE_SPEEDUP * len(values)):
         return sparse.csr_array((values, (rows, columns)), shape)
     return np.bincount(rows * shape[1] + columns, values, shape[0] * shape[1]).reshape(shape)

@@ -43,7 +43,7 @@ class Batched(FastRoute):
         self.fewest = int(np.clip(2**21 / self.floats, 1, 16 if plan.levels else 2))
         self.cost = plan.cost + self._assembly.cost
         self.cost += sum(direct_cost(block, plan.size) for block in direct)
-        self.gradient_cost = 8e-5 + 4e-5 * len(plan.levels) + 3e-4 * len(direct) + 4 * self.cost
+        self.gradient_cost = 3e-4 * len(direct) + 3 * self.cost
         self.method = f"batched {'sparse' if plan.levels else 'dense'} Cholesky"
 
     def solve(self, coefficients: Array) -> Chunk:
@@ -56,18 +56,17 @@ class Batched(FastRoute):
         error = rounding_error(magnitudes, factor.outer_point() ** 2)
         return Chunk(factor.log_normalizer, error, draw)
 
-    def differentiate(self, coefficients: Array) -> tuple[float, float, Array]:
-        """Return the log normaliser, its estimated error and its gradient at one point."""
-        factor, magnitudes, matrices = self.factor(coefficients[None])
-        mean, root = factor.tail_moments()
-        covariance = root @ root.T
-        moments = factor.second_moments(mean, covariance)
-        gradient = self._assembly.gradient(coefficients, moments)
+    def differentiate(self, coefficients: Array) -> tuple[Array, Array, Array]:
+        """Return the log normaliser, its estimated error and its gradient for each row."""
+        factor, magnitudes, matrices = self.factor(coefficients)
+        roots = factor.tail_root()
+        moments = factor.second_moments(roots)
+        gradients = self._assembly.gradient(coefficients.T, moments).T
         for (block, _), stacks in zip(self._direct, matrices):
-            first = [stack[0] for stack in stacks]
-            add_block_gradient(gradient, block, coefficients, first, lambda a: a @ covariance, mean)
-        error = rounding_error(magnitudes[:, 0], moments[: self._nodes])
-        return factor.log_normalizer[0], float(error), gradient
+            for gradient, point, root, *own in zip(gradients, coefficients, roots, *stacks):
+                covariance = root[:, :-1] @ root[:, :-1].T
+                add_block_gradient(gradient, block, point, own, covariance.__rmatmul__, root[:, -1])
+        return factor.log_normalizer, rounding_error(magnitudes, moments[: self._nodes]), gradients
 
     def factor(self, coefficients: Array) -> tuple[Factor, Array, list[list[Array]]]:
         """Return a chunk's factor, its diagonal's magnitudes and its direct blocks' matrices."""

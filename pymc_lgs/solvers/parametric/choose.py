@@ -148,5 +148,5 @@ class _Nothing(Integrator):
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         return np.empty((repeats.sum(), 0))
 
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        return 0.0, np.zeros_like(coefficients)
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        return np.zeros(len(coefficients)), np.zeros_like(coefficients)

@@ -5,6 +5,8 @@ neighbours, so that one array operation handles them all; on a chain this is cyc
 What is too well connected for that is left to LAPACK, as a dense tail.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,8 @@ _LEAST_SAVING = 0.02
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class Level(NamedTuple):
+@dataclass
+class Level:
     """Pivots, the entries of their columns, and the products of pairs of those entries.
 
     Numbers live in slots. The slot of a diagonal entry is the number of its node.
@@ -42,6 +45,24 @@ class Level(NamedTuple):
     targets: Array
     by_target: sparse.csr_array
     """Sums pairs into the slots `targets`."""
+
+    @cached_property
+    def products(self) -> tuple[sparse.csr_array, Array, Array]:
+        """The terms of a symmetric matrix, at the slots of the pairs, times each column.
+
+        They are a matrix that sums the terms by entry, and each term's slot and other entry.
+        """
+        slots, apart = (
+            np.repeat(self.targets, np.diff(self.by_target.indptr)),
+            self.left != self.right,
+        )
+        entry = np.concatenate([self.left, self.right[apart]])
+        order = np.argsort(entry, kind="stable")
+        return (
+            _summing(entry[order], len(self.slots)),
+            np.concatenate([slots, slots[apart]])[order],
+            np.concatenate([self.right, self.left[apart]])[order],
+        )
 
 
 class Plan(NamedTuple):

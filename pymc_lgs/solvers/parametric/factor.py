@@ -7,6 +7,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.solvers.parametric.elimination import Level, Plan
 
 _LARGE = 1e300
+_INVERT_TOGETHER = 10
 
 
 class Factor:
@@ -94,26 +95,27 @@ class Factor:
             point[level.pivots] = np.copysign(np.sqrt(variance), -pull) - pull
         return point
 
-    def tail_moments(self) -> tuple[Array, Array]:
-        """Return the mean and a root of the covariance of the first matrix's tail."""
-        root = self._root[0].copy()
-        root[-1, -1] = 1.0
-        inverse = lapack.dtrtri(root.T, overwrite_c=True)[0]
-        return inverse[:, -1], inverse[:, :-1]
+    def tail_root(self) -> Array:
+        """Return for each tail a root of the covariance, with the mean as its last column."""
+        roots = self._root.copy()
+        roots[:, -1, -1] = 1.0
+        if roots.shape[1] < min(len(roots), _INVERT_TOGETHER):
+            return np.linalg.inv(roots.mT)
+        for root in roots:
+            lapack.dtrtri(root.T, overwrite_c=True)
+        return roots.mT
 
-    def second_moments(self, mean: Array, covariance: Array) -> Array:
-        """Extend the tail's moments to the expectation of ``outer(x, x)`` at every slot."""
-        plan = self.plan
-        moments = np.empty(plan.slot_count)
-        moments[plan.tail_slots] = (covariance + mean[:, None] * mean).take(plan.tail_places)
+    def second_moments(self, roots: Array) -> Array:
+        """Return the expectation of ``outer(x, x)`` at every slot, given `tail_root`."""
+        plan, count = self.plan, len(roots)
+        moments = np.empty((plan.slot_count, count))
+        moments[plan.tail_slots] = (roots @ roots.mT).reshape(count, -1).T[plan.tail_places]
         for level, variance, ratios in reversed(self.columns):
-            left, right, ratio = level.left, level.right, ratios[:, 0]
-            shared = np.repeat(moments[level.targets], np.diff(level.by_target.indptr))
-            column = ratio * moments[level.neighbour]
-            column -= np.bincount(left, shared * ratio[right], len(ratio))
-            column -= np.bincount(right, shared * ratio[left], len(ratio))
-            moments[level.slots] = column
-            moments[level.pivots] = variance[:, 0] - level.by_pivot @ (ratio * column)
+            by_entry, slots, partners = level.products
+            terms = moments.take(slots, axis=0)
+            terms *= ratios.take(partners, axis=0)
+            moments[level.slots] = column = -(by_entry @ terms)
+            moments[level.pivots] = variance - level.by_pivot @ (ratios * column)
         return moments
 
     def _unwhiten(self, white: Array, which: Array | None = None) -> Array:

@@ -49,8 +49,8 @@ class FastRoute(Integrator):
         """Solve the problem for each row of `coefficients`."""
 
     @abstractmethod
-    def differentiate(self, coefficients: Array) -> tuple[float, float, Array]:
-        """Return the log normaliser, its estimated error and its gradient at one point."""
+    def differentiate(self, coefficients: Array) -> tuple[Array, Array, Array]:
+        """Return the log normaliser, its estimated error and its gradient for each row."""
 
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
@@ -87,14 +87,22 @@ class FastRoute(Integrator):
         chunks.run_random(work, jobs, seconds, rng)
         return result
 
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        """Return the log normaliser and its gradient at one vector of coefficients."""
-        with np.errstate(all="ignore"), blas.threads_for(self.floats**1.5):
-            value, error, gradient = self.differentiate(coefficients)
-        if not _trusted(value, error):
-            return np.nan, np.full(len(coefficients), np.nan)
-        gradient[0] = 0.0
-        return float(value), gradient
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normaliser and its gradient for each row of `coefficients`."""
+        values, gradients = np.empty(len(coefficients)), np.empty(coefficients.shape)
+
+        def work(rows: slice) -> None:
+            found, errors, gradients[rows] = self.differentiate(coefficients[rows])
+            values[rows] = np.where(_trusted(found, errors), found, np.nan)
+
+        jobs = chunks.slices(len(values), self.floats, self.fewest)
+        if len(jobs) > 1:
+            chunks.run(work, jobs, self.gradient_cost * len(values))
+        else:
+            with np.errstate(all="ignore"), blas.threads_for(self.floats**1.5):
+                work(jobs[0])
+        gradients[:, 0] = 0.0
+        return values, gradients
 
     def error(self, coefficients: Array) -> float:
         """Estimate the rounding error at one point. It is infinite if there is no solution."""
@@ -102,5 +110,5 @@ class FastRoute(Integrator):
         return float(error[0]) if np.isfinite(values + error).all() else np.inf
 
 
-def _trusted(values: Array | float, error: Array | float) -> Array:
+def _trusted(values: Array, error: Array) -> Array:
     return np.isfinite(values) & (error < TOLERANCE)

@@ -15,6 +15,11 @@ class Guarded(Integrator):
         self._log_jacobian = basis.log_jacobian()
         self.cost, self.gradient_cost, self.method = fast.cost, fast.gradient_cost, fast.method
 
+    @property
+    def draw_cost(self) -> float:
+        """Roughly the seconds for one draw at new coefficients."""
+        return self.fast.draw_cost if self.cost == self.fast.cost else self.cost
+
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
         result = self.fast.log_normalizer(coefficients) + self._log_jacobian
@@ -32,12 +37,13 @@ class Guarded(Integrator):
         draws = self._basis.restore(self.fast.draw(coefficients, repeats, rng))
         return redraw_missing(draws, self._exact, coefficients, repeats, rng)
 
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        """Return the log normaliser and its gradient at one vector of coefficients."""
-        value, gradient = self.fast.gradient(coefficients)
-        if np.isnan(value):
-            return self._exact.gradient(coefficients)
-        return value + self._log_jacobian, gradient
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normaliser and its gradient for each row of `coefficients`."""
+        values, gradients = self.fast.gradient(coefficients)
+        values += self._log_jacobian
+        if (declined := np.isnan(values)).any():
+            values[declined], gradients[declined] = self._exact.gradient(coefficients[declined])
+        return values, gradients
 
 
 def redraw_missing(

@@ -19,7 +19,7 @@ class Integrator(ABC):
         Roughly the seconds per row of a large call to `log_normalizer`. It is estimated from the
         structure, so it is the same on every run.
     gradient_cost : float
-        Likewise for one call to `gradient`.
+        Likewise for `gradient`.
     method : str
         The route, in words.
     """
@@ -27,6 +27,11 @@ class Integrator(ABC):
     cost: float
     gradient_cost: float
     method: str
+
+    @property
+    def draw_cost(self) -> float:
+        """Roughly the seconds for one draw at new coefficients."""
+        return self.cost
 
     @abstractmethod
     def log_normalizer(self, coefficients: Array) -> Array:
@@ -41,8 +46,8 @@ class Integrator(ABC):
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``, one draw a row."""
 
     @abstractmethod
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        """Return the log normaliser and its gradient at one vector of coefficients.
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normaliser and its gradient for each row of `coefficients`.
 
-        The gradient's element 0, for the coefficient that is always 1, is 0.
+        A gradient's element 0, for the coefficient that is always 1, is 0.
         """

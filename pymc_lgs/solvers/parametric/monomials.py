@@ -4,11 +4,14 @@ Coefficient 0 is 1, so it pads the products that have fewer factors than the tab
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
+from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric.labels import distinct
 
 
 def joined(tables: Sequence[Array]) -> Array:
@@ -34,13 +37,36 @@ def evaluate(table: Array, coefficients: Array) -> Array:
     return values
 
 
-def pull_back(table: Array, coefficients: Array, adjoint: Array) -> Array:
-    """Return the gradient of ``adjoint @ evaluate(table, coefficients)``."""
-    factors = list(coefficients[table])
-    gradient = np.zeros(len(coefficients))
-    for position, ids in enumerate(table):
-        others = adjoint
-        for factor in factors[:position] + factors[position + 1 :]:
-            others = others * factor
-        gradient += np.bincount(ids, others, len(gradient))
-    return gradient
+class Products:
+    """A table that is prepared for long batches. Coefficients run along the first axis."""
+
+    def __init__(self, table: Array) -> None:
+        example, label = distinct([np.append(0, table)])
+        self._used, self._table = np.append(0, table)[example], label[1:].reshape(table.shape)
+
+    def at(self, coefficients: Array) -> Array:
+        """Return each product."""
+        return evaluate(self._table, self._gathered(coefficients))
+
+    def pull_back(self, coefficients: Array, weights: Array) -> Array:
+        """Return the gradient of the sum of ``weights * at(coefficients)``."""
+        sums, product, others = self._terms
+        terms = evaluate(others, self._gathered(coefficients))
+        terms *= weights.take(product, axis=0)
+        gradient = np.zeros_like(coefficients)
+        gradient[self._used] = sums @ terms
+        return gradient
+
+    def _gathered(self, coefficients: Array) -> Array:
+        # `take` would copy all of a transposed array, each time.
+        return np.ascontiguousarray(coefficients[self._used])
+
+    @cached_property
+    def _terms(self) -> tuple[sparse.csr_array, Array, Array]:
+        """A term for each true factor: their sums by factor, their products and other factors."""
+        position, product = np.nonzero(self._table)
+        others, every = self._table[:, product], np.arange(len(product))
+        places = (others[position, every], every)
+        others[position, every] = 0
+        sums = sparse.csr_array((np.ones(len(every)), places), (len(self._used), len(every)))
+        return sums, product, joined([others])

@@ -25,6 +25,7 @@ from pymc_lgs.solvers.parametric.reweighting import Reweighting, reweighting
 
 _ERROR_IN_SDS = 1e-6
 _USUAL_SOLVES = 6
+_SECONDS_PER_ENTRY = 6e-10
 _HIGHEST_DEGREE = 30
 _SETUP_IN_FACTORISATIONS = 10
 
@@ -47,7 +48,13 @@ class Nearby(Integrator):
         self.cost, self.gradient_cost, self.method = route.cost, route.gradient_cost, route.method
         plan = route.plan
         entries = sum(len(level.slots) for level in plan.levels)
-        self._solve_cost = 6e-10 * entries + 3e-11 * len(plan.tail) ** 2 + 5e-9 * plan.size
+        self._solve_cost = _SECONDS_PER_ENTRY * (entries + terms.table.size)
+        self._solve_cost += 3e-11 * len(plan.tail) ** 2 + 5e-9 * plan.size
+
+    @property
+    def draw_cost(self) -> float:
+        """Roughly the seconds for one draw near the reference."""
+        return min(self.cost, _USUAL_SOLVES * self._solve_cost)
 
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
@@ -57,27 +64,28 @@ class Nearby(Integrator):
         """Return the log normalisers, trusted or not, and their estimated errors."""
         return self._route.estimate(coefficients)
 
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        """Return the log normaliser and its gradient at one vector of coefficients."""
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normaliser and its gradient for each row of `coefficients`."""
         return self._route.gradient(coefficients)
 
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
-        seconds = _USUAL_SOLVES * self._solve_cost * repeats.sum()
         spared = self.cost * (np.count_nonzero(repeats) - _SETUP_IN_FACTORISATIONS)
-        if seconds >= spared or (series := self._series) is None:
+        if self.draw_cost * repeats.sum() >= spared or (series := self._series) is None:
             return self._route.draw(coefficients, repeats, rng)
+        step_cost = self._solve_cost + _SECONDS_PER_ENTRY * series.weights.gram.nnz
         draws = np.full((repeats.sum(), self._route.plan.size), np.nan)
         point = np.repeat(np.arange(len(repeats)), repeats)
         with np.errstate(all="ignore"):
             degree = _degree(*series.weights.bounds(coefficients.T), 1.0)[point]
         # Points that need like degrees share a chunk. Those too far away are factored after all.
         order = np.argsort(degree, kind="stable")
-        order = order[degree[order] <= min(self.cost / self._solve_cost, _HIGHEST_DEGREE)]
+        order = order[degree[order] <= min(self.cost / step_cost, _HIGHEST_DEGREE)]
 
         def work(rows: slice, rng: np.random.Generator) -> None:
             draws[order[rows]] = series.draw(coefficients[point[order[rows]]].T, rng).T
 
+        seconds = _USUAL_SOLVES * step_cost * len(order)
         chunks.run_random(work, chunks.slices(len(order), draws.shape[1], 48), seconds, rng)
         return redraw_missing(draws, self._route, coefficients, repeats, rng)
 
@@ -113,7 +121,7 @@ class _Covariance:
             self._steps.append(_Step(slice(start, stop), variance, matrix, matrix.T.tocsr()))
             start = stop
         self._tail = slice(start, size)
-        self._root = np.ascontiguousarray(factor.tail_moments()[1][:-1])
+        self._root = np.ascontiguousarray(factor.tail_root()[0, :-1, :-1])
         self._dense = self._root @ self._root.T
 
     def times(self, columns: Array) -> Array:

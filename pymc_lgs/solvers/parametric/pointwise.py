@@ -61,8 +61,12 @@ class Pointwise(Integrator):
                 out[:] = solution.colour(noise).T + solution.mean
         return draws
 
-    def gradient(self, coefficients: Array) -> tuple[float, Array]:
-        """Return the log normaliser and its gradient at one vector of coefficients."""
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normaliser and its gradient for each row of `coefficients`."""
+        values, gradients = zip(*map(self._gradient_at, coefficients))
+        return np.array(values), np.array(gradients)
+
+    def _gradient_at(self, coefficients: Array) -> tuple[float, Array]:
         solution = self.solution(coefficients)
         if solution is None:
             return np.nan, np.full(len(coefficients), np.nan)

@@ -17,6 +17,7 @@ from pymc_lgs.solvers.parametric.rows import block_rows, columns_in, forms_of, r
 _SECONDS_PER_TERM = 4e-9
 _SECONDS_PER_GRAM = 5e-4
 _MOST_LISTED_TERMS = 2e7
+_QUICKLY_LISTED_TERMS = 1e6
 _CHEAP_PAIRS = 1e5
 
 
@@ -75,8 +76,7 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
         if not dense.all():
             reduced.append(block_rows(block, ~dense))
         for piece in _by_group(block_rows(block, dense)):
-            most = min(_direct_terms(piece, family.size), _MOST_LISTED_TERMS)
-            (direct if _listed_terms(piece) > most else reduced).append(piece)
+            (reduced if _worth_listing(piece, family.size) else direct).append(piece)
     return [block for block in reduced if block.residual.rows], direct
 
 
@@ -84,7 +84,17 @@ def direct_cost(block: FamilyBlock, size: int) -> float:
     """Return roughly the seconds that the Gram matrix of `block` takes when formed densely."""
     products = [product for form in forms_of(block) for product in form.products]
     elements = sum(rows * columns for rows, columns in (each.matrix.shape for each in products))
-    return block.residual.rows * (size + 1) * (1e-9 + 1e-11 * size) + 1e-9 * (size**2 + elements)
+    return block.residual.rows * (size + 1) * (2.5e-9 + 1e-11 * size) + 1e-9 * (size**2 + elements)
+
+
+def _worth_listing(block: FamilyBlock, size: int) -> bool:
+    terms = _listed_terms(block)
+    matrices = [product.matrix for form in forms_of(block) for product in form.products]
+    # The terms of a row of data share their few products of coefficients, which makes them cheap.
+    cheap = terms < _QUICKLY_LISTED_TERMS and not any(
+        isinstance(matrix, CoefficientMatrix) for matrix in matrices
+    )
+    return terms <= min((10 if cheap else 1) * _direct_terms(block, size), _MOST_LISTED_TERMS)
 
 
 def _direct_terms(block: FamilyBlock, size: int) -> float:
@@ -103,12 +113,18 @@ def longest_row(block: FamilyBlock) -> int:
 def _pairs(block: FamilyBlock) -> float:
     """Count the pairs of extended columns that a reduction of `block` would hold."""
     form = block.residual
-    row, _, _, ids = form.entries
+    row, column, _, ids = form.entries
     inside = sum(_extended_columns(product.inner) for product in form.products)
-    own = 0.0 if ids is None else float((np.bincount(row).astype(float) ** 2).sum())
-    if own > _CHEAP_PAIRS:
-        own = min(own, float(_extended_columns(form)) ** 2)
-    return own + float(inside) ** 2
+    if ids is None:
+        return float(inside) ** 2
+    pairs = np.bincount(row).astype(float) ** 2
+    if pairs.sum() > _CHEAP_PAIRS:
+        # Rows over the same extended columns, as those of one group are, share their pairs.
+        example, extended = distinct([column + 1, ids])
+        marks = np.random.default_rng(0).integers(2**30, size=len(example))
+        pairs = pairs[np.unique(np.bincount(row, marks[extended]), return_index=True)[1]]
+        return min(pairs.sum(), float(len(example)) ** 2) + float(inside) ** 2
+    return pairs.sum() + float(inside) ** 2
 
 
 def _extended_columns(form: Form) -> int:

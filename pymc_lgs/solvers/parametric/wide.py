@@ -24,10 +24,8 @@ _MOST_GROUPS = 32
 class _State(NamedTuple):
     """A chunk of points. The batch is the first axis."""
 
-    factors: Array
-    """The distinct products of coefficients in the rows."""
     scale: Array
-    """That of each latent."""
+    """The product of coefficients by which each latent enters the rows."""
     variance: Array
     mean: Array
     """The prior's."""
@@ -68,11 +66,13 @@ class Wide(FastRoute):
         self._factor = np.zeros(size, np.intp)
         self._factor[rows.column[latent]] = factor[latent]
         self._offsets, self._offset_factor = matrix.T[~latent], factor[~latent]
+        columns = np.concatenate([self._factor, self._offset_factor])
+        self._columns = monomials.Products(self._table[:, columns])
         self._groups = self._grouped(prior)
         order = len(matrix)
         summing = size * order * (1e-9 + 2e-11 * order) if self._groups is None else 0
         self.cost = 2e-8 * size + 4 * dense_cost(order) + summing
-        self.gradient_cost = 2e-4 + self.cost + size * order * (1e-9 + 4e-11 * order)
+        self.gradient_cost = self.cost + size * order * (1e-9 + 4e-11 * order)
         self.floats, self.fewest = max(size, order**2), 8
 
     @classmethod
@@ -112,22 +112,23 @@ class Wide(FastRoute):
 
         return Chunk(state.log_normalizer, state.error, draw)
 
-    def differentiate(self, coefficients: Array) -> tuple[float, float, Array]:
-        """Return the log normaliser, its estimated error and its gradient at one point."""
-        state = _State(*(each[0] for each in self._state(coefficients[None])))
+    def differentiate(self, coefficients: Array) -> tuple[Array, Array, Array]:
+        """Return the log normaliser, its estimated error and its gradient for each row."""
+        state = self._state(coefficients)
         reach = state.scale * state.variance
-        leverage = np.einsum("ij,ij->i", self._design @ state.inverse, self._design)
-        alignment = self._design @ state.residual
+        leverage = np.array(
+            [np.einsum("ij,ij->i", self._design @ each, self._design) for each in state.inverse]
+        )
+        alignment = state.residual @ self._design.T
         mean = state.mean - reach * alignment
         squares = state.variance - reach**2 * leverage + mean**2
-        gradient = self._prior.gradient(coefficients, np.concatenate([squares, [1.0], mean]))
-        adjoint = -np.bincount(
-            np.concatenate([self._factor, self._offset_factor]),
-            np.concatenate([mean * alignment + reach * leverage, self._offsets @ state.residual]),
-            len(state.factors),
+        moments = np.vstack([squares.T, np.ones(len(mean)), mean.T])
+        each = np.vstack(
+            [(mean * alignment + reach * leverage).T, self._offsets @ state.residual.T]
         )
-        gradient += monomials.pull_back(self._table, coefficients, adjoint)
-        return float(state.log_normalizer), float(state.error), gradient
+        gradients = self._prior.gradient(coefficients.T, moments)
+        gradients -= self._columns.pull_back(coefficients.T, each)
+        return state.log_normalizer, state.error, gradients.T
 
     def _grouped(self, prior: Terms) -> tuple[Array, Array] | None:
         """Sum the latents whose variances keep fixed ratios, if they fall into a few groups.
@@ -179,4 +180,4 @@ class Wide(FastRoute):
         ) / 2
         error = rounding_error(diagonal.T, (np.einsum("bii->bi", inverse) + residual**2).T)
         error += rounding_error(magnitudes, np.vstack([(mean**2 + variance).T, np.ones(len(mean))]))
-        return _State(factors, scale, variance, mean, inverse, residual, log_normalizer, error)
+        return _State(scale, variance, mean, inverse, residual, log_normalizer, error)
