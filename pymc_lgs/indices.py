@@ -1,4 +1,4 @@
-"""Long arrays whose pattern can be told without reading them."""
+"""Arithmetic on long arrays of indices, which skips those whose pattern is known unread."""
 
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,6 +22,12 @@ def is_repeated(values: Array) -> bool:
     return values.size == 1 or (values.size > 0 and not any(values.strides))
 
 
+def is_uniform(values: Any) -> bool:
+    """Whether a number or an array holds a single value, however it is stored."""
+    values = np.asarray(values)
+    return not values.size or is_repeated(values) or bool((values == values.flat[0]).all())
+
+
 def counting(count: int) -> Array:
     """Return ``arange(count)``. A long one is read-only, and shared by all who ask for it."""
     if count < _SHARED_FROM:
@@ -37,3 +43,16 @@ def counting(count: int) -> Array:
 def is_counting(values: Array) -> bool:
     """Whether the array is a long one from `counting`."""
     return len(values) >= _SHARED_FROM and _COUNTS.get(len(values)) is values
+
+
+def pick(values: Array, elements: Array) -> Array:
+    """Return ``values.flat[elements]``."""
+    if is_repeated(values):
+        return repeated(values.flat[0], len(elements))
+    if is_repeated(elements):
+        return repeated(values.flat[elements[0]], len(elements))
+    if values.size == len(elements) and is_counting(elements):
+        return values.reshape(-1)
+    if values.size > 4 * len(elements) and not values.flags.c_contiguous:
+        return values.flat[elements]
+    return values.reshape(-1).take(elements)

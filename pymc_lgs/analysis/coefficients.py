@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytensor.scalar as ps
 
-from pymc_lgs.analysis.entries import distinct, nonzero, pick, times
+from pymc_lgs.analysis.entries import nonzero, times
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import Elementwise, cast, elementwise
 from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
-from pymc_lgs.indices import is_repeated, repeated
+from pymc_lgs.indices import is_repeated, pick, repeated
 from pymc_lgs.solvers.parametric.form import Entries
+from pymc_lgs.solvers.parametric.labels import distinct
 
 SMALL = 64
 """Arrays of up to this many elements are evaluated as they stand."""
@@ -91,7 +92,7 @@ class Coefficients:
 
     def apply(self, scalar: Any, *ids: Array) -> Array:
         """Return the numbers of an elementwise function of numbered coefficients."""
-        first, numbers = distinct(*ids)
+        first, numbers = distinct(ids)
         if len(first) > 1:
             return numbers + self.register(
                 elementwise(scalar, *(self._gather(a[first]) for a in ids))
@@ -175,7 +176,7 @@ class Coefficients:
 
     def _shortened(self, node: Node, operands: list[Scaled]) -> tuple[Node, Array]:
         """Apply the node's operation to each distinct combination of operands only."""
-        first, numbers = distinct(*(array for operand in operands for array in operand))
+        first, numbers = distinct([array for operand in operands for array in operand])
         inputs = [
             elementwise(ps.mul, literal(scale[first]), self._gather(ids[first]))
             for scale, ids in operands

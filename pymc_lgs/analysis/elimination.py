@@ -13,7 +13,7 @@ import pytensor.scalar as ps
 from scipy import sparse
 
 from pymc_lgs.analysis.coefficients import Coefficients, Scaled
-from pymc_lgs.analysis.entries import coalesced, copies, select, spans, where
+from pymc_lgs.analysis.entries import coalesced, copies, spans
 from pymc_lgs.arrays import Array
 from pymc_lgs.indices import repeated
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
@@ -43,22 +43,22 @@ class Substitution:
     def _by_row(self) -> tuple[Entries, Array, Array]:
         counts = np.bincount(self.entries.row, minlength=len(self.replaced))
         order = np.argsort(self.entries.row, kind="stable")
-        return select(self.entries, order), np.cumsum(counts) - counts, counts
+        return self.entries.take(order), np.cumsum(counts) - counts, counts
 
     def __call__(self, entries: Entries) -> Entries:
         """Rewrite entries without the eliminated columns."""
         hit = self.replaced[entries.column]
         if not hit.any():
             return entries
-        old, (sorted_entries, starts, counts) = where(entries, hit), self._by_row
+        old, (sorted_entries, starts, counts) = entries.take(hit), self._by_row
         counts = counts[old.column]
         if counts.sum() > self.budget:
             raise FillError
         spread = copies(old, counts)
-        new = select(sorted_entries, spans(starts[old.column], counts))
+        new = sorted_entries.take(spans(starts[old.column], counts))
         factor = Scaled(new.value, new.coefficient_ids())
         rewritten = self.table.multiply(spread._replace(column=new.column), factor)
-        return rewritten if hit.all() else Entries.joined([where(entries, ~hit), rewritten])
+        return rewritten if hit.all() else Entries.joined([entries.take(~hit), rewritten])
 
 
 def eliminate(
@@ -94,14 +94,14 @@ def eliminate(
         solved = pivot_of[remaining.row] >= 0
         is_pivot = np.zeros(count + 1, bool)
         is_pivot[pivots.column] = True
-        others = where(remaining, solved & ~is_pivot[remaining.column])
+        others = remaining.take(solved & ~is_pivot[remaining.column])
         which = pivot_of[others.row]
         inverse = table.reciprocal(Scaled(-pivots.value, pivots.coefficient_ids())).at(which)
         rounds.append(
             (pivots.column, table.multiply(others._replace(row=pivots.column[which]), inverse))
         )
         volumes.append(_log_volume(pivots, table))
-        remaining = where(remaining, ~solved)
+        remaining = remaining.take(~solved)
 
     substitution = _forward(remaining, count, table, budget)
     for columns, entries in reversed(rounds):
@@ -120,17 +120,17 @@ def _pivots(
     """Choose, for as many equations as possible, a column that stands in no other."""
     row, column = equations.row, equations.column
     alone = (np.bincount(column + 1, minlength=1)[column + 1] == 1) & (column != CONSTANT)
-    candidates = where(equations, alone & (column != row) & ~np.isin(row, totals))
+    candidates = equations.take(alone & (column != row) & ~np.isin(row, totals))
     if candidates.coefficient is not None:
-        candidates = where(candidates, table.never_zero(candidates.coefficient))
+        candidates = candidates.take(table.never_zero(candidates.coefficient))
     implied = candidates.column >= latents
     # A few pivots on implied columns would run a recurrence backwards, which is not stable.
     if implied.sum() < max(64, (column == row).sum() // _MOST_ROUNDS):
-        candidates = where(candidates, ~implied)
+        candidates = candidates.take(~implied)
     if np.bincount(candidates.row, minlength=1).max() > 1:
         preference = (-abs(candidates.value), candidates.coefficient_ids() != 0, candidates.row)
-        candidates = select(candidates, np.lexsort(preference))
-        candidates = where(candidates, np.diff(candidates.row, prepend=-1) > 0)
+        candidates = candidates.take(np.lexsort(preference))
+        candidates = candidates.take(np.diff(candidates.row, prepend=-1) > 0)
     return _without_tiny(candidates, latents)
 
 
@@ -142,7 +142,7 @@ def _without_tiny(pivots: Entries, latents: int) -> Entries:
         return pivots
     if latents <= _CHEAP_DENSE:
         raise FillError
-    return where(pivots, ~plain | (abs(pivots.value) > _TINY * np.quantile(sizes, 0.1)))
+    return pivots.take(~plain | (abs(pivots.value) > _TINY * np.quantile(sizes, 0.1)))
 
 
 def _log_volume(pivots: Entries, table: Coefficients) -> Entries:
@@ -160,7 +160,7 @@ def _forward(equations: Entries, count: int, table: Coefficients, budget: int) -
     own = equations.column == equations.row
     replaced = np.zeros(count + 1, bool)  # the last place answers for CONSTANT
     replaced[equations.row[own]] = True
-    rest = where(equations, ~own)
+    rest = equations.take(~own)
     substitution = Substitution(table, replaced, rest._replace(value=-rest.value), budget)
     while replaced[substitution.entries.column].any():
         substitution = replace(substitution, entries=coalesced(substitution(substitution.entries)))
@@ -187,14 +187,14 @@ def as_tree(
     np.maximum.at(largest, sums.row, abs(sums.value))
     # A summand that hardly counts would be lost in a difference of partial sums.
     in_tree = (sums.column != CONSTANT) & (abs(sums.value) > 100 * _TINY * largest[sums.row])
-    direct, sums = where(sums, ~in_tree), where(sums, in_tree)
+    direct, sums = sums.take(~in_tree), sums.take(in_tree)
     size = len(sums.row)
     first, count = make_room(size), count + size
     summand_of = np.full(count + 1, -1)
     summand_of[sums.column] = np.arange(size)
     links = [np.empty((2, 0), int)]
     for form in forms:
-        inside = where(form.entries, summand_of[form.entries.column] >= 0)
+        inside = form.entries.take(summand_of[form.entries.column] >= 0)
         order = np.argsort(inside.row, kind="stable")
         members = summand_of[inside.column[order]]
         pairs = np.stack([members[:-1], members[1:]])

@@ -15,7 +15,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.scan import State
-from pymc_lgs.indices import counting, is_repeated, repeated
+from pymc_lgs.indices import counting, is_uniform, repeated
 from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 
@@ -112,8 +112,8 @@ class Extraction:
         residual = side(lambda p: (p.left, p.demand.column))
         partner = None if _is_square(products[0]) else side(lambda p: (p.right, p.right_elements))
         _, _, value, ids = Entries.joined([product.demand for product in products])
-        weights = -2 * float(value[0]) if _all_equal(value) else -2 * value
-        coefficient = 0 if ids is None else int(ids[0]) if _all_equal(ids) else ids
+        weights = -2 * float(value[0]) if is_uniform(value) else -2 * value
+        coefficient = 0 if ids is None else int(ids[0]) if is_uniform(ids) else ids
         return FamilyBlock(residual, weights, coefficient, partner)
 
     def _eliminate(self, residuals: list[Form]) -> Entries:
@@ -173,10 +173,6 @@ class Extraction:
         holders = np.unique(np.searchsorted(starts, columns, side="right") - 1)
         sources = Node(None, [nodes[k] for k in holders], ()).sources
         return [node.op.name for node in self._latents if node.sources & sources]
-
-
-def _all_equal(values: Array) -> bool:
-    return is_repeated(values) or bool((values == values[0]).all())
 
 
 def _is_square(product: Product) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.analysis.coefficients import SMALL, Coefficients, Scaled, broadcast_from
-from pymc_lgs.analysis.entries import coalesced, select, shifted
+from pymc_lgs.analysis.entries import coalesced, shifted
 from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.linalg import MatMul
 from pymc_lgs.graph.node import FLOAT, Node, Op
@@ -155,7 +155,7 @@ class Lowering:
             return
         order = np.argsort(demand.row, kind="stable")
         for piece in np.array_split(order, int(length * factor // _PIECE_ENTRIES)):
-            self.ask(node, coalesced(spread(select(demand, piece))))
+            self.ask(node, coalesced(spread(demand.take(piece))))
 
     def ask_operand(self, operand: Node, node: Node, demand: Entries) -> None:
         """Pass a demand on an elementwise node to one of its operands."""

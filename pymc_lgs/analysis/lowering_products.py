@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.analysis.entries import copies, distinct, every, where
+from pymc_lgs.analysis.entries import copies, every
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.analysis.lowering_rules import through_sparse
 from pymc_lgs.arrays import Array
@@ -14,6 +14,7 @@ from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node
 from pymc_lgs.indices import is_repeated, repeated
 from pymc_lgs.solvers.parametric.form import CoefficientMatrix, DenseProduct, Entries
+from pymc_lgs.solvers.parametric.labels import distinct
 
 _LARGE_MATRIX = 100
 _MOST_VECTORS = 8
@@ -110,7 +111,7 @@ def _by_reference(
             return True
     if lowering.total or not lowering.dense or length < 2:
         return False
-    vectors, numbers = distinct(operand_lines.first)
+    vectors, numbers = distinct([operand_lines.first])
     if len(vectors) > _MOST_VECTORS:
         return False
     if fixed.sources:
@@ -118,7 +119,7 @@ def _by_reference(
         matrix = CoefficientMatrix(lowering.table.register(stored), (stored.shape[-2], length))
 
     for k, start in enumerate(operand_lines.first[vectors]):
-        select = on_rows if len(vectors) == 1 else where(on_rows, numbers == k)
+        select = on_rows if len(vectors) == 1 else on_rows.take(numbers == k)
         inner = every(length)._replace(column=start + operand_lines.stride * np.arange(length))
         # What all rows share moves inside, which leaves the matrix as the user gave it.
         if is_repeated(select.value):

@@ -7,7 +7,7 @@ import pytensor.scalar as ps
 from scipy import sparse
 
 from pymc_lgs.analysis.coefficients import Scaled, broadcast_from
-from pymc_lgs.analysis.entries import copies, pick, select, shifted, spans, times, where
+from pymc_lgs.analysis.entries import copies, shifted, spans, times
 from pymc_lgs.analysis.forward import as_matrix_product
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.arrays import Array
@@ -16,7 +16,7 @@ from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Op
 from pymc_lgs.graph.scan import Loop, State
-from pymc_lgs.indices import counting, repeated
+from pymc_lgs.indices import counting, pick, repeated
 from pymc_lgs.solvers.parametric.form import Entries
 
 _LONG_SUM = 256
@@ -38,7 +38,7 @@ def _(op: ops.Move, node: Node, demand: Entries, lowering: Lowering) -> None:
         source = np.searchsorted(op.starts, moved.column, side="right") - 1
         order = np.argsort(source, kind="stable")
         cuts = np.searchsorted(source[order], np.arange(first + 1, last + 1))
-        groups = {k: select(moved, part) for k, part in enumerate(np.split(order, cuts), first)}
+        groups = {k: moved.take(part) for k, part in enumerate(np.split(order, cuts), first)}
     for k, group in groups.items():
         lowering.ask(node.inputs[k], group._replace(column=shifted(group.column, -op.starts[k])))
 
@@ -170,7 +170,7 @@ def _switch(node: Node, demand: Entries, lowering: Lowering) -> None:
         # The branch not taken is never read, so it may hold NaN.
         chosen = pick(constant(condition), broadcast_from(condition, node, demand.column)) != 0
         for branch, mask in zip(branches, (chosen, ~chosen)):
-            lowering.ask_operand(branch, node, where(demand, mask))
+            lowering.ask_operand(branch, node, demand.take(mask))
         return
     for branch, order in zip(branches, (1, -1)):
         latent = lowering.is_latent(branch)

@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import compress, product
-from statistics import NormalDist
+from itertools import compress
 from typing import Any
 
 import cloudpickle
@@ -16,86 +15,21 @@ import xarray as xr
 
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.degree import Degrees
-from pymc_lgs.analysis.lowering import UnplannedError
-from pymc_lgs.analysis.report import Analysis, examine
-from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError, root_model
+from pymc_lgs.analysis.traced_model import UnreadableModelError
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
-from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.draws import Recorder, chunks, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported
 from pymc_lgs.inference.reuse import declare
 from pymc_lgs.inference.snapshot import Snapshot
-from pymc_lgs.inference.solving import NO_THETA, solved
+from pymc_lgs.inference.solving import NO_THETA, solved, view_of
+from pymc_lgs.inference.summary import summary_table
 from pymc_lgs.inference.updating import History, updated
-
-
-def analyze(model: Any = None) -> Analysis:
-    """Find the variables of a model that can be integrated exactly.
-
-    Parameters
-    ----------
-    model : pymc.Model or bambi.Model, optional
-        Defaults to the enclosing ``with pm.Model()``. It is not altered.
-
-    Returns
-    -------
-    Analysis
-        The Gaussian variables, the remaining ones, and the reason for each of those.
-    """
-    return examine(root_model(pymc_model(model)))[0]
-
-
-def posterior(model: Any = None) -> "Posterior":
-    """Return the exact posterior of a linear Gaussian model, without sampling.
-
-    Parameters
-    ----------
-    model : pymc.Model, optional
-        Defaults to the enclosing ``with pm.Model()``. Its data is read now.
-
-    Returns
-    -------
-    Posterior
-
-    Raises
-    ------
-    NotConjugateError
-        If any variable is not Gaussian. The message gives the reason for each.
-    UnidentifiedError
-        If the posterior is improper.
-    """
-    traced = _exact(model)
-    return Posterior(Conditional(traced, list(traced.variables)))
-
-
-def prior(model: Any = None) -> "Posterior":
-    """Return the joint prior of a linear Gaussian model: its posterior without observed variables.
-
-    Parameters
-    ----------
-    model : pymc.Model, optional
-        Defaults to the enclosing ``with pm.Model()``.
-
-    Returns
-    -------
-    Posterior
-    """
-    traced = _exact(model)
-    terms = [term for term in traced.terms if term.role != "likelihood"]
-    return Posterior(Conditional(traced, list(traced.variables), terms))
-
-
-def _exact(model: Any) -> TracedModel:
-    analysis, traced = examine(root_model(model))
-    if traced is None or analysis.kind != "exact":
-        raise analysis.refusal("The posterior of this model is not Gaussian.")
-    return traced
 
 
 class Posterior:
@@ -191,18 +125,8 @@ class Posterior:
         pandas.DataFrame
             With rows and columns named as in ``az.summary``.
         """
-        if not 0 < ci_prob < 1:
-            raise ValueError(f"`ci_prob` must lie between 0 and 1, not {ci_prob}.")
         names = list(self) if var_names is None else reported(self._model, var_names)
-        mean, sd = (
-            np.concatenate([[], *(getattr(self[name], field).to_numpy().ravel() for name in names)])
-            for field in ("mean", "sd")
-        )
-        reach, label = NormalDist().inv_cdf((1 + ci_prob) / 2) * sd, f"eti{100 * ci_prob:g}"
-        columns = {"mean": mean, "sd": sd, f"{label}_lb": mean - reach, f"{label}_ub": mean + reach}
-        return pd.DataFrame(
-            columns, [row for name in names for row in element_names(self[name].mean)]
-        )
+        return summary_table([self[name] for name in names], ci_prob)
 
     def sample(
         self,
@@ -337,16 +261,7 @@ class Posterior:
         )
 
     def _gaussian(self, node: Node, layout: Layout) -> Gaussian:
-        conditional, solution = self._conditional, self._solution
-        try:
-            form = conditional.extraction.form(node)
-        except UnplannedError:
-            # A running sum that no density uses is dense in these unknowns: solve in others.
-            conditional = Conditional(self._traced, self.names, conditional.terms, [node])
-            conditional, solution = solved(conditional, [node])
-            form = conditional.extraction.form(node)
-        ones = np.ones(len(conditional.extraction.table))
-        return SolvedGaussian(solution, form.at(ones, conditional.family.size), layout)
+        return SolvedGaussian(*view_of(node, self._conditional, self._solution), layout)
 
 
 def _loaded(snapshot: bytes, kept: list[bool], history: History | None) -> Posterior:
@@ -355,11 +270,3 @@ def _loaded(snapshot: bytes, kept: list[bool], history: History | None) -> Poste
         return Posterior(history.conditional(traced), history)
     terms = list(compress(traced.terms, kept))
     return Posterior(Conditional(traced, list(traced.variables), terms))
-
-
-def element_names(array: xr.DataArray) -> list[str]:
-    """Return ``name[label, ...]`` for each element in C order, as ArviZ writes them."""
-    if not array.ndim:
-        return [str(array.name)]
-    labels = product(*(map(str, array[dim].to_numpy()) for dim in array.dims))
-    return [f"{array.name}[{', '.join(label)}]" for label in labels]

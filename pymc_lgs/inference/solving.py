@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.lowering import UnplannedError
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.graph.node import Node
 from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.linear_map import LinearMap
+from pymc_lgs.solvers.problem import AffineMap
 from pymc_lgs.solvers.solution import Solution
 
 NO_THETA = np.empty((1, 0))
@@ -44,6 +46,18 @@ def solved(conditional: Conditional, outputs: Sequence[Node] = ()) -> tuple[Cond
         conditional.traced, conditional.gaussian, conditional.terms, outputs, False
     )
     return direct, _solution(direct)
+
+
+def view_of(node: Node, conditional: Conditional, solution: Solution) -> tuple[Solution, AffineMap]:
+    """Return a solution, and an affine node as a map of its unknowns."""
+    try:
+        form = conditional.extraction.form(node)
+    except UnplannedError:
+        # A running sum that no density uses is dense in these unknowns: solve in others.
+        other = Conditional(conditional.traced, conditional.gaussian, conditional.terms, [node])
+        conditional, solution = solved(other, [node])
+        form = conditional.extraction.form(node)
+    return solution, form.at(np.ones(len(conditional.extraction.table)), conditional.family.size)
 
 
 def _solution(conditional: Conditional) -> Solution:

@@ -10,7 +10,7 @@ from matplotlib.patches import Ellipse
 from scipy import stats
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.inference.posterior import element_names
+from pymc_lgs.inference.summary import element_names
 from pymc_lgs.plots.canvas import axes_or_new, probability
 from pymc_lgs.plots.marginals import marginals_of
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pymc_lgs.inference.posterior import element_names
+from pymc_lgs.inference.summary import element_names
 from pymc_lgs.plots.canvas import add_shared_legend, density_panels
 from pymc_lgs.plots.marginals import Curve, marginals_of, variable_names
 

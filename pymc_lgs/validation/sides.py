@@ -9,7 +9,7 @@ import xarray as xr
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
-from pymc_lgs.inference.posterior import element_names
+from pymc_lgs.inference.summary import element_names
 from pymc_lgs.limits import require_memory
 from pymc_lgs.plots.marginals import SAMPLE_DIMS, draws_in, labelled
 

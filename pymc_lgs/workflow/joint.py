@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.analysis.entries import where
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.solvers.choose import solve
@@ -87,7 +86,7 @@ class JointFamily:
         products = (p._replace(inner=self._slope(p.inner)) for p in form.products)
         return Form(
             form.rows,
-            where(entries, entries.column != CONSTANT),
+            entries.take(entries.column != CONSTANT),
             tuple(p for p in products if len(p.inner.entries.row) or p.inner.products),
         )
 

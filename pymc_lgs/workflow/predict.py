@@ -22,9 +22,10 @@ from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import ordered
 from pymc_lgs.inference.change import Change
 from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.exact import posterior
 from pymc_lgs.inference.lineage import all_inputs
 from pymc_lgs.inference.marginalize import recovered, variable_draws
-from pymc_lgs.inference.posterior import Posterior, posterior
+from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.workflow.forecast import Forecast, requested, require_finite

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.indices import is_uniform
 from pymc_lgs.solvers.parametric import monomials
 from pymc_lgs.solvers.parametric.form import CoefficientMatrix, DenseProduct, Entries, Form
 from pymc_lgs.solvers.parametric.labels import distinct
@@ -58,11 +59,6 @@ def stays_dense(product: DenseProduct, row_coefficient: int | Array) -> bool:
         and is_uniform(select.coefficient_ids())
         and (np.ndim(row_coefficient) == 0 or is_uniform(np.take(row_coefficient, select.row)))
     )
-
-
-def is_uniform(ids: int | Array) -> bool:
-    """Tell whether `ids` holds a single value."""
-    return bool(np.size(ids) <= 1 or np.min(ids) == np.max(ids))
 
 
 def _collect(

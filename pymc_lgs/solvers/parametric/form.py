@@ -4,7 +4,7 @@ The coefficients are whatever functions of the hyperparameters a model multiplie
 ``1 / sigma``, a group's sd, the entries of a Cholesky factor. Coefficient 0 is always 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.indices import counting, is_counting, is_repeated, repeated
+from pymc_lgs.indices import counting, is_counting, is_repeated, pick, repeated
 from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.problem import AffineMap
 
@@ -52,8 +52,17 @@ class Entries(NamedTuple):
 
     def take(self, which: Array) -> "Entries":
         """Return the entries that a mask or an array of positions selects."""
-        coefficient = None if self.coefficient is None else self.coefficient[which]
-        return Entries(self.row[which], self.column[which], self.value[which], coefficient)
+        if which.dtype == bool:
+            if which.all():
+                return self
+            which = np.flatnonzero(which)
+        return self.mapped(lambda array: pick(array, which))
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Entries":
+        """Return the entries with a function applied to each of their arrays."""
+        row, column, value, ids = self
+        ids = ids if ids is None else function(ids)
+        return Entries(function(row), function(column), function(value), ids)
 
     def values_at(self, coefficients: Array) -> Array:
         """Return the number in each entry."""

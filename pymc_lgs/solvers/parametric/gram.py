@@ -6,9 +6,10 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.indices import is_uniform
 from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.parametric.dense_form import DenseForm
-from pymc_lgs.solvers.parametric.extension import Extension, extend, is_uniform
+from pymc_lgs.solvers.parametric.extension import Extension, extend
 from pymc_lgs.solvers.parametric.family import FamilyBlock
 from pymc_lgs.solvers.parametric.rows import columns_in
 

@@ -1,0 +1,72 @@
+"""The calls that analyze a model, and solve one that is Gaussian throughout."""
+
+from typing import Any
+
+from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.report import Analysis, examine
+from pymc_lgs.analysis.traced_model import TracedModel, root_model
+from pymc_lgs.inference.bambi import pymc_model
+from pymc_lgs.inference.posterior import Posterior
+
+
+def analyze(model: Any = None) -> Analysis:
+    """Find the variables of a model that can be integrated exactly.
+
+    Parameters
+    ----------
+    model : pymc.Model or bambi.Model, optional
+        Defaults to the enclosing ``with pm.Model()``. It is not altered.
+
+    Returns
+    -------
+    Analysis
+        The Gaussian variables, the remaining ones, and the reason for each of those.
+    """
+    return examine(root_model(pymc_model(model)))[0]
+
+
+def posterior(model: Any = None) -> Posterior:
+    """Return the exact posterior of a linear Gaussian model, without sampling.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        Defaults to the enclosing ``with pm.Model()``. Its data is read now.
+
+    Returns
+    -------
+    Posterior
+
+    Raises
+    ------
+    NotConjugateError
+        If any variable is not Gaussian. The message gives the reason for each.
+    UnidentifiedError
+        If the posterior is improper.
+    """
+    traced = _exact(model)
+    return Posterior(Conditional(traced, list(traced.variables)))
+
+
+def prior(model: Any = None) -> Posterior:
+    """Return the joint prior of a linear Gaussian model: its posterior without observed variables.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        Defaults to the enclosing ``with pm.Model()``.
+
+    Returns
+    -------
+    Posterior
+    """
+    traced = _exact(model)
+    terms = [term for term in traced.terms if term.role != "likelihood"]
+    return Posterior(Conditional(traced, list(traced.variables), terms))
+
+
+def _exact(model: Any) -> TracedModel:
+    analysis, traced = examine(root_model(model))
+    if traced is None or analysis.kind != "exact":
+        raise analysis.refusal("The posterior of this model is not Gaussian.")
+    return traced
