@@ -27,9 +27,9 @@ class Layout(NamedTuple):
     coords: Mapping[str, Any] | None = None
     name: str | None = None
 
-    def show(self, flat: Array) -> Any:
-        """Return a copy of the vector, shaped and labelled."""
-        shaped = np.array(flat).reshape(self.shape)
+    def show(self, flat: Array, copy: bool = True) -> Any:
+        """Return the vector shaped and labelled, as a copy unless it may be given away."""
+        shaped = (np.array(flat) if copy else flat).reshape(self.shape)
         if self.dims is None:
             return shaped
         return xr.DataArray(shaped, dims=self.dims, coords=self.coords, name=self.name)
@@ -89,7 +89,7 @@ class Gaussian(ABC):
     @cached_property
     def sd(self) -> Any:
         """The standard deviation of each element."""
-        return self._layout.show(np.sqrt(self._variances()))
+        return self._layout.show(np.sqrt(self._variances()), copy=False)
 
     @cached_property
     def cov(self) -> Array:

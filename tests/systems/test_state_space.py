@@ -32,7 +32,7 @@ def execution(request, monkeypatch):
             interpret = request.param == "interpreted" and work < 1e6
             return (kernel._function if interpret else kernel)(*arguments)
 
-    monkeypatch.setattr("pymc_lgs.systems.state_space.passes._run", run)
+    monkeypatch.setattr("pymc_lgs.systems.state_space.taped.run", run)
 
 
 def random_system(seed, varying):

@@ -194,17 +194,31 @@ def run_filter(
 ) -> tuple[float, int, int, int]:
     """Filter, changing `mean` and `root` in place. Arrays of length one hold for every step.
 
+    Each step is a move and then an observation. The first has no move if `moves` is one short.
+    `gains` receives, for each series, the mean's response to a surprise of one sd, then that sd.
+
     Returns the log likelihood, the number of diffuse directions still unresolved, the number of
     steps that ended with any, and the first step whose observation has no density, or -1.
     """
     y, observation, noise_sd = sensing
     moves, transition, drift, shocks = motion
-    means, roots, diffuse_roots, marks = history
+    means, roots, diffuse_roots, marks, gains = history
     size = spare = len(mean)
     loads, moved = np.empty(root.shape[1]), np.empty((size, size + 1))
     log_likelihood, diffuse_steps = 0.0, 0
     at = _restore_triangle(root, tape, 0)
     for t in range(len(y)):
+        move = t + moves - len(y)
+        if move >= 0:
+            _move(mean, root, _at_step(transition, move), _at_step(drift, move), moved)
+            if unresolved:
+                _move_diffuse(root, _at_step(transition, move), loads)
+            at = _restore_triangle(root, tape, at)
+            for shock in range(shocks.shape[2]):
+                for r in range(size):
+                    root[r, spare] = shocks[min(move, len(shocks) - 1), r, shock]
+                at = _absorb_spare(root, tape, at)
+
         for series in range(y.shape[1]):
             if np.isnan(y[t, series]):
                 continue
@@ -227,6 +241,10 @@ def run_filter(
                 return log_likelihood, unresolved, diffuse_steps, t
             surprise /= loads[spare]
             log_likelihood -= 0.5 * surprise**2 + np.log(loads[spare]) + LOG_ROOT_2PI
+            if len(gains):
+                for r in range(size):
+                    gains[series, r] = root[r, spare]
+                gains[series, size] = loads[spare]
             at = _fix(mean, root, spare, surprise, tape, at)
 
         for r in range(size):
@@ -236,20 +254,9 @@ def run_filter(
             diffuse_steps = t + 1
             _copy_columns(root, spare + 1, _at_step(diffuse_roots, t))
         if len(marks):
-            marks[t] = at
+            marks[t + 1] = at
         else:
             at = 0
-        if t == moves:
-            break
-
-        _move(mean, root, _at_step(transition, t), _at_step(drift, t), moved)
-        if unresolved:
-            _move_diffuse(root, _at_step(transition, t), loads)
-        at = _restore_triangle(root, tape, at)
-        for shock in range(shocks.shape[2]):
-            for r in range(size):
-                root[r, spare] = shocks[min(t, len(shocks) - 1), r, shock]
-            at = _absorb_spare(root, tape, at)
     return log_likelihood, unresolved, diffuse_steps, -1
 
 
@@ -288,24 +295,43 @@ def _compress(w: Array, lower: Array) -> int:
     return 1 + rank
 
 
-@Kernel
-def run_smoother(
-    history: Any, diffuse_steps: int, tape: Tape, w: Array, noise: Array, results: Any
+@inlined
+def _emit(
+    w: Array, used: int, roots: Array, diffuse_roots: Array, t: int, r: int, state: Array
 ) -> None:
+    """Set `state` to row `r` of the root at step `t` times `w`."""
+    at = min(t, len(roots) - 1)
+    for k in range(used):
+        state[k] = roots[at, r, 0] * w[0, k]
+    for j in range(1, r + 1):
+        weight = roots[at, r, j]
+        for k in range(used):
+            state[k] += weight * w[j, k]
+    for j in range(diffuse_roots.shape[2] if t < len(diffuse_roots) else 0):
+        for k in range(used):
+            state[k] += diffuse_roots[t, r, j] * w[roots.shape[1] + 1 + j, k]
+
+
+@Kernel
+def run_smoother(history: Any, tape: Tape, w: Array, used: int, noise: Array, results: Any) -> int:
     """Undo the tape on `w`, whose first column is a mean and whose others are deviations.
 
     The deviations are draws if `noise` has a row for each release, and otherwise a root of the
     covariance. `results` are the means, variances and, unless empty, each step's deviations.
+    A history of one step is repeated. Returns how many columns of `w` are `used` at the end.
     """
     codes, numbers = tape
     means, roots, diffuse_roots, marks = history
     smoothed, variances, deviations = results
-    size, drawn = means.shape[1], 0
-    used = w.shape[1] if len(noise) else 1
-    lower, state = np.empty((len(w), len(w))), np.empty(w.shape[1])
-    end = len(codes)
-    for t in range(len(means) - 1, -1, -1):
-        for at in range(end - 1, marks[t] - 1, -1):
+    lower, state, drawn = np.empty((len(w), len(w))), np.empty(w.shape[1]), 0
+    for t in range(len(smoothed) - 1, -1, -1):
+        taped = min(t, len(roots) - 1)
+        for r in range(means.shape[1]):
+            _emit(w, used, roots, diffuse_roots, t, r, state)
+            smoothed[t, r], variances[t, r] = means[taped, r] + state[0], _dot(state, state, used)
+            for k in range(1, used if len(deviations) else 0):
+                deviations[t, r, k - 1] = state[k]
+        for at in range(marks[taped + 1] - 1, marks[taped] - 1, -1):
             kind, i, j = codes[at, 0], codes[at, 1], codes[at, 2]
             first, second = numbers[at, 0], numbers[at, 1]
             if kind == ROTATE:
@@ -329,17 +355,4 @@ def run_smoother(
                         used = _compress(w, lower)
                     w[i, used] = 1.0
                     used += 1
-        end = marks[t]
-        for r in range(size):
-            for k in range(used):
-                state[k] = roots[t, r, 0] * w[0, k]
-            for j in range(1, r + 1):
-                weight = roots[t, r, j]
-                for k in range(used):
-                    state[k] += weight * w[j, k]
-            for j in range(diffuse_roots.shape[2] if t < diffuse_steps else 0):
-                for k in range(used):
-                    state[k] += diffuse_roots[t, r, j] * w[size + 1 + j, k]
-            smoothed[t, r], variances[t, r] = means[t, r] + state[0], _dot(state, state, used)
-            for k in range(1, used if len(deviations) else 0):
-                deviations[t, r, k - 1] = state[k]
+    return used

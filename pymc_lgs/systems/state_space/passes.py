@@ -1,48 +1,28 @@
-"""Prepare the arrays that the kernels work on, and run them."""
+"""A pass of the filter over a whole series, and the smoother's pass back."""
 
-from collections import Counter
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers.jit import Kernel
-from pymc_lgs.systems.state_space import kernels
 from pymc_lgs.systems.state_space.parameters import State
-
-_work_so_far: Counter[Kernel] = Counter()
-
-
-class Sensing(NamedTuple):
-    """Observations less their offset, with stacks of their matrices and of sds or roots."""
-
-    y: Array
-    observation: Array
-    noise: Array
-
-
-class Motion(NamedTuple):
-    """How many transitions to make, with stacks of their matrices, drifts and noise roots."""
-
-    moves: int
-    transition: Array
-    drift: Array
-    shocks: Array
-
-
-class History(NamedTuple):
-    """The filtered state at each step, and the length of the tape at that point."""
-
-    means: Array
-    roots: Array
-    diffuse_roots: Array
-    marks: Array
+from pymc_lgs.systems.state_space.steady import Steady, Watch, uniform_runs
+from pymc_lgs.systems.state_space.taped import (
+    Cursor,
+    Keep,
+    Motion,
+    Sensing,
+    Taped,
+    require_room,
+    work_per_step,
+)
 
 
 class ForwardPass:
-    """One run of the filter.
+    """One run of the filter: step by step, except where its covariance has settled.
 
     Parameters
     ----------
@@ -52,61 +32,45 @@ class ForwardPass:
         The observations and transitions.
     keep : {"last", "states", "tape"}
         How much to remember. Only a pass with a tape can be played backwards.
+
+    Attributes
+    ----------
+    means : ndarray
+        The filtered means that are kept.
+    end : State
+        The state after the last observation or transition.
     """
 
-    def __init__(
-        self,
-        start: State,
-        sensing: Sensing,
-        motion: Motion,
-        keep: Literal["last", "states", "tape"],
-    ) -> None:
-        size, flat = start.diffuse.shape
-        steps, series = sensing.y.shape
-        kept, taped = (1 if keep == "last" else steps), (steps if keep == "tape" else 0)
-        per_triangle = size * (size - 1) // 2
-        per_step = per_triangle + (series + motion.shocks.shape[2]) * (size + 1)
-        capacity = max(taped, 1) * per_step + (flat + 1) * (per_triangle + flat + 2 * size + 3)
-        require_memory(
-            kept * size * (size + 3) + 3 * capacity,
-            f"Keeping {steps:,} steps of {size:,} states",
-            "`log_likelihood` and `update` keep only one.",
-        )
-        # Pages that are never written cost nothing, so these bounds may be generous.
-        tape = np.empty((capacity, 3), np.uint16), np.empty((capacity, 2))
-        shapes = (kept, size), (kept, size, size), (kept, size, flat)
-        means, roots, diffuse_roots = map(np.empty, shapes)
-        self.history = History(means, roots, diffuse_roots, np.empty(taped, np.int64))
-
-        mean, root = start.mean.copy(), np.zeros((size, size + 1 + flat))
-        root[:, : start.root.shape[1]], root[:, size + 1 :] = start.root, start.diffuse
-        sensing, log_determinant = _decorrelated(sensing)
-        log_density, unresolved, self.diffuse_steps, degenerate = _run(
-            kernels.run_filter,
-            steps * _work_per_step(size),
-            mean,
-            root,
-            start.unresolved,
-            _plain(sensing),
-            (motion.moves, *_plain(motion[1:])),
-            tuple(self.history),
-            tape,
-        )
-        if degenerate >= 0:
-            raise ValueError(
-                f"At step {degenerate} the past fixes an observation exactly, so it has no "
-                "density. Give `observation_cov` a positive variance."
+    def __init__(self, start: State, sensing: Sensing, motion: Motion, keep: Keep) -> None:
+        sensing, self._log_density = _decorrelated(sensing)
+        if motion.moves == len(sensing.y):  # the last transition leads to a step without data
+            sensing = sensing._replace(
+                y=np.pad(sensing.y, ((0, 1), (0, 0)), constant_values=np.nan)
             )
-        if not np.isfinite(log_density + mean.sum() + root.sum()):
-            raise ValueError("The state overflows float64, because `transition` is explosive.")
-        self.end = State(mean, root[:, :size], root[:, size + 1 :], unresolved)
-        self._log_density = log_density + log_determinant
-        if taped:
-            # Nothing follows the last step, so all that is still free keeps its prior.
-            last = self.history.marks[-1]
-            self._tape = tape[0][: last + size], tape[1][: last + size]
-            self._tape[0][last:] = np.arange(size)[:, None]
-            self._tape[0][last:, 0] = kernels.RELEASE
+        sensing, motion = Sensing(*_plain(sensing)), Motion(motion.moves, *_plain(motion[1:]))
+        steps, size = len(sensing.y), len(start.mean)
+        kept = 1 if keep == "last" else steps
+        require_room(3 * kept * size, steps, size)
+        self.means, self.end = np.empty((kept, size)), start
+        self._stretches: list[tuple[slice, Taped | Steady]] = []
+
+        def advance[S: (Taped, Steady)](kind: type[S], origin: Any, stop: int) -> S:
+            run = slice(self._stretches[-1][0].stop if self._stretches else 0, stop)
+            means = self.means if keep == "last" else self.means[run]
+            work = steps * work_per_step(size)
+            stretch = kind(origin, sensing.during(run), motion.into(run), means, keep, work)
+            self._add(run, stretch)
+            return stretch
+
+        for run in uniform_runs(sensing, motion):
+            for test in (watch := Watch(run.stop - run.start, size)):
+                before = advance(Taped, self.end, run.start + test).end
+                step = advance(Taped, before, run.start + test + 1)
+                if not before.unresolved and watch.has_settled(before.root, step.end.root):
+                    advance(Steady, step, run.stop)
+                    break
+        if not self._stretches or self._stretches[-1][0].stop < steps:
+            advance(Taped, self.end, steps)
 
     def require_identified(self) -> None:
         """Raise unless the observations have fixed every diffuse direction."""
@@ -125,8 +89,16 @@ class ForwardPass:
     @property
     def releases(self) -> int:
         """How many standard normal numbers one draw of the path takes."""
-        codes = self._tape[0][self.history.marks[0] :]
-        return int(np.count_nonzero(codes[:, 0] == kernels.RELEASE))
+        return self.means.shape[1] + sum(stretch.releases for _, stretch in self._stretches)
+
+    def roots(self) -> Iterator[tuple[slice, Array]]:
+        """Yield runs of steps, each with a stack of roots of its filtered covariances."""
+        return ((run, stretch.roots) for run, stretch in self._stretches)
+
+    def still_diffuse(self) -> tuple[Array, ...]:
+        """Return the steps and the states whose filtered variance is infinite."""
+        masks = [stretch.diffuse_roots.any(axis=2) for _, stretch in self._stretches]
+        return np.nonzero(np.concatenate(masks))
 
     def backwards(self, noise: Array | None = None, roots: bool = False) -> tuple[Array, ...]:
         """Return the smoothed means, variances and deviations.
@@ -135,33 +107,30 @@ class ForwardPass:
         release. Otherwise they are roots of each step's covariance, if `roots` asks for them.
         """
         self.require_identified()
-        steps, size, flat = self.history.diffuse_roots.shape
+        steps, (size, flat) = len(self.means), self.end.diffuse.shape
         columns = max(2 * size + 5, size + flat + 2) if noise is None else noise.shape[1]
         shape = (steps if roots or noise is not None else 0, size, columns)
         require_memory(np.prod(shape), f"A result of shape {shape}", "Use `.mean` and `.sd`.")
         results = np.empty((steps, size)), np.empty((steps, size)), np.zeros(shape)
-        _run(
-            kernels.run_smoother,
-            steps * _work_per_step(size) * (1 + columns // 4),
-            tuple(self.history),
-            self.diffuse_steps,
-            self._tape,
-            np.zeros((size + 1 + flat, 1 + columns)),
-            np.empty((0, 0)) if noise is None else noise,
-            results,
-        )
+        # Nothing follows the last step, so all that is still free keeps its prior.
+        last, rest = (np.eye(size), np.empty((0, 0))) if noise is None else np.split(noise, [size])
+        cursor = Cursor(np.zeros((size + 1 + flat, 1 + columns)), 1 + last.shape[1], rest)
+        cursor.w[:size, 1 : cursor.used] = last
+        for run, stretch in reversed(self._stretches):
+            stretch.backwards(cursor, tuple(part[run] for part in results))
         return results
 
-
-def _work_per_step(size: int) -> int:
-    return 200 + 20 * size**2
-
-
-def _run(kernel: Kernel, work: int, *arguments: Any) -> Any:
-    """Run a kernel, which is interpreted until all its calls together are worth compiling."""
-    _work_so_far[kernel] += work
-    with np.errstate(all="ignore"):
-        return kernel(*arguments, steps=_work_so_far[kernel])
+    def _add(self, run: slice, stretch: Taped | Steady) -> None:
+        if stretch.degenerate >= 0:
+            raise ValueError(
+                f"At step {run.start + stretch.degenerate} the past fixes an observation exactly, "
+                "so it has no density. Give `observation_cov` a positive variance."
+            )
+        self._stretches.append((run, stretch))
+        self.end = stretch.end
+        self._log_density += stretch.log_density
+        if not np.isfinite(self._log_density + sum(part.sum() for part in self.end[:3])):
+            raise ValueError("The state overflows float64, because `transition` is explosive.")
 
 
 def _plain(arrays: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -28,17 +28,21 @@ class Filtered:
 
     def __init__(self, forward: ForwardPass, layout: Layout) -> None:
         self._forward = forward
-        means, self._roots, diffuse_roots, _ = forward.history
-        self._diffuse = np.nonzero(diffuse_roots[: forward.diffuse_steps].any(axis=2))
-        variances = np.einsum("tij,tij->ti", self._roots, self._roots)
+        means, variances = forward.means, np.empty_like(forward.means)
+        for steps, roots in forward.roots():
+            variances[steps] = np.einsum("tij,tij->ti", roots, roots)
+        self._diffuse = forward.still_diffuse()
         means[self._diffuse], variances[self._diffuse] = np.nan, np.inf
-        self.mean: Any = layout.show(means)
-        self.sd: Any = layout.show(np.sqrt(variances))
+        self.mean: Any = layout.show(means, copy=False)
+        self.sd: Any = layout.show(np.sqrt(variances, out=variances), copy=False)
 
     @cached_property
     def step_cov(self) -> Array:
         """The covariance of the states at each step."""
-        cov = self._roots @ self._roots.mT
+        steps, size = self._forward.means.shape
+        cov = np.empty((steps, size, size))
+        for run, roots in self._forward.roots():
+            cov[run] = roots @ roots.mT
         step, state = self._diffuse
         cov[step, state, :] = cov[step, :, state] = np.nan
         cov[step, state, state] = np.inf
@@ -50,7 +54,7 @@ class Filtered:
         return self._forward.log_likelihood
 
     def __repr__(self) -> str:
-        return "Filtered(steps={:,}, states={:,})".format(*self._roots.shape)
+        return "Filtered(steps={:,}, states={:,})".format(*self._forward.means.shape)
 
 
 class Path(Gaussian):

@@ -1,7 +1,7 @@
 """The state space builder."""
 
 from copy import copy
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.systems.inputs import Axis, floats, layout_of
 from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
-from pymc_lgs.systems.state_space.passes import ForwardPass, Motion, Sensing
+from pymc_lgs.systems.state_space.passes import ForwardPass
 from pymc_lgs.systems.state_space.results import Filtered, Forecast, Path, Readings
+from pymc_lgs.systems.state_space.taped import Keep, Motion, Sensing
 from pymc_lgs.systems.state_space.timeline import future_of, read_controls, read_series
 
 if TYPE_CHECKING:
@@ -208,9 +209,7 @@ class StateSpaceSystem:
         inputs = read_controls(controls, self._axes.controls, time, time.size, time.size - 1)
         return values, time, inputs
 
-    def _run(
-        self, y: Any, controls: Any, keep: Literal["last", "states", "tape"]
-    ) -> tuple[ForwardPass, Layout]:
+    def _run(self, y: Any, controls: Any, keep: Keep) -> tuple[ForwardPass, Layout]:
         values, time, inputs = self._read(y, controls)
         forward = self._forward(values, inputs, time.size - 1, keep)
         return forward, layout_of(time, *self._state_axes)
@@ -224,11 +223,10 @@ class StateSpaceSystem:
     def _window(self, name: str, steps: int) -> Array:
         return window(self._stacks[name], name, self._elapsed, steps)
 
-    def _forward(
-        self, y: Array, inputs: Array, moves: int, keep: Literal["last", "states", "tape"]
-    ) -> ForwardPass:
+    def _forward(self, y: Array, inputs: Array, moves: int, keep: Keep) -> ForwardPass:
+        offset = self._window("observation_offset", len(y))
         sensing = Sensing(
-            y - self._window("observation_offset", len(y)),
+            y - offset if offset.any() else y,
             self._window("observation", len(y)),
             self._window("observation_cov", len(y)),
         )

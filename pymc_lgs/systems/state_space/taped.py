@@ -1,0 +1,160 @@
+"""A run of steps that the filter takes one by one."""
+
+from collections import Counter
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.jit import Kernel
+from pymc_lgs.systems.state_space import kernels
+from pymc_lgs.systems.state_space.parameters import State
+
+type Keep = Literal["last", "states", "tape"]
+
+_work_so_far: Counter[Kernel] = Counter()
+
+
+class Sensing(NamedTuple):
+    """Observations less their offset, with stacks of their matrices and of sds or roots."""
+
+    y: Array
+    observation: Array
+    noise: Array
+
+    def during(self, steps: slice) -> Self:
+        """Return the part for some steps."""
+        return type(self)(self.y[steps], *_parts(self[1:], steps))
+
+
+class Motion(NamedTuple):
+    """How many transitions to make, with stacks of their matrices, drifts and noise roots."""
+
+    moves: int
+    transition: Array
+    drift: Array
+    shocks: Array
+
+    def into(self, steps: slice) -> Self:
+        """Return the transitions that lead to some steps."""
+        moves = slice(max(steps.start - 1, 0), steps.stop - 1)
+        return type(self)(moves.stop - moves.start, *_parts(self[1:], moves))
+
+
+class Cursor:
+    """The smoother's belief about ``w``, the white coordinates of the step that it has reached.
+
+    Column 0 of `w` is the mean. The others, up to `used`, are draws while there is `noise`, which
+    has a row for each release to come, and otherwise a root of the covariance.
+    """
+
+    def __init__(self, w: Array, used: int, noise: Array) -> None:
+        self.w, self.used, self.noise = w, used, noise
+
+
+class Taped:
+    """Steps with a root and a piece of tape each.
+
+    Parameters
+    ----------
+    start : State
+        The state before these steps.
+    sensing, motion
+        Their observations, with independent noise, and the transitions into them.
+    means : ndarray
+        Receives the filtered means.
+    keep : {"last", "states", "tape"}
+        How much to remember.
+    work : int
+        The operations of the whole pass, which decide whether the kernels are compiled.
+
+    Attributes
+    ----------
+    degenerate : int
+        The first step whose observation has no density, or -1.
+    gains : ndarray
+        As in `run_filter`, for a single step.
+    """
+
+    def __init__(
+        self, start: State, sensing: Sensing, motion: Motion, means: Array, keep: Keep, work: int
+    ) -> None:
+        size, flat = start.diffuse.shape
+        steps, series = sensing.y.shape
+        kept, taped = (1 if keep == "last" else steps), (steps if keep == "tape" else 0)
+        per_triangle = size * (size - 1) // 2
+        per_step = per_triangle + (series + motion.shocks.shape[2]) * (size + 1)
+        capacity = max(taped, 1) * per_step + (flat + 1) * (per_triangle + flat + 2 * size + 3)
+        require_room(kept * size * (size + 1) + 3 * capacity, steps, size)
+        # Pages that are never written cost nothing, so these bounds may be generous.
+        tape = np.empty((capacity, 3), np.uint16), np.empty((capacity, 2))
+        self.roots = np.empty((kept, size, size))
+        diffuse_roots = np.empty((kept if start.unresolved else 0, size, flat))
+        self.gains = np.zeros((series if steps == 1 else 0, size + 1))
+        self._means, self._marks = means, np.zeros(taped and taped + 1, np.int64)
+        self._work = work
+
+        mean, root = start.mean.copy(), np.zeros((size, size + 1 + flat), order="F")
+        root[:, : start.root.shape[1]], root[:, size + 1 :] = start.root, start.diffuse
+        history = means, self.roots, diffuse_roots, self._marks, self.gains
+        arguments = mean, root, start.unresolved, tuple(sensing), tuple(motion), history, tape
+        self.log_density, unresolved, diffuse_steps, self.degenerate = run(
+            kernels.run_filter, work, *arguments
+        )
+        self.end = State(mean, root[:, :size], root[:, size + 1 :], unresolved)
+        self.diffuse_roots = diffuse_roots[:diffuse_steps]
+        self._tape = tuple(part[: self._marks[-1] if taped else 0] for part in tape)
+
+    @property
+    def releases(self) -> int:
+        """How many standard normal numbers one draw of these steps takes."""
+        return int(np.count_nonzero(self._tape[0][:, 0] == kernels.RELEASE))
+
+    def backwards(self, cursor: Cursor, results: tuple[Array, ...]) -> None:
+        """Fill `results` as `run_smoother` does, and move `cursor` to the step before."""
+        self._undo(self._tape, cursor, results)
+        if len(cursor.noise):
+            cursor.noise = cursor.noise[self.releases * len(results[0]) // len(self.roots) :]
+
+    def linear_map(self) -> tuple[Array, Array]:
+        """Return the matrices that give the earlier ``w`` from one step's and its surprises."""
+        codes, size = self._tape[0].copy(), self.roots.shape[1]
+        sources = codes[codes[:, 0] >= kernels.FIX, 0]
+        # With a column of its own for each, a surprise can be followed like a draw.
+        codes[codes[:, 0] == kernels.FIX, 0] = kernels.RELEASE
+        columns = np.eye(size + len(sources))
+        w = np.zeros((size + 1, 1 + len(columns)))
+        w[:size, 1:] = columns[:size]
+        results = np.empty((1, size)), np.empty((1, size)), np.empty((0, 0, 0))
+        noise = columns[size:][::-1].copy()
+        self._undo((codes, self._tape[1]), Cursor(w, w.shape[1], noise), results)
+        return w[:size, 1 : size + 1], w[:size, size + 1 :][:, sources == kernels.FIX]
+
+    def _undo(self, tape: Any, cursor: Cursor, results: tuple[Array, ...]) -> None:
+        history = self._means, self.roots, self.diffuse_roots, self._marks
+        arguments = history, tape, cursor.w, cursor.used, cursor.noise, results
+        work = self._work * (1 + cursor.w.shape[1] // 4)
+        cursor.used = run(kernels.run_smoother, work, *arguments)
+
+
+def require_room(floats: float, steps: int, size: int) -> None:
+    """Raise unless what is kept of some steps fits in memory."""
+    what = f"Keeping {steps:,} steps of {size:,} states"
+    require_memory(floats, what, "`log_likelihood` and `update` keep only one.")
+
+
+def work_per_step(size: int) -> int:
+    """Return roughly how many operations the filter takes for one step."""
+    return 200 + 20 * size**2
+
+
+def run(kernel: Kernel, work: int, *arguments: Any) -> Any:
+    """Run a kernel, which is interpreted until all its calls together are worth compiling."""
+    _work_so_far[kernel] += work
+    with np.errstate(all="ignore"):
+        return kernel(*arguments, steps=_work_so_far[kernel])
+
+
+def _parts(stacks: tuple[Array, ...], steps: slice) -> list[Array]:
+    return [stack if len(stack) == 1 else stack[steps] for stack in stacks]
