@@ -13,6 +13,7 @@ from scipy import linalg
 
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.problem import AffineMap
 from pymc_lgs.solvers.solution import Solution
 
@@ -175,7 +176,9 @@ class SolvedGaussian(Gaussian):
     """An affine function of a solved problem's latents."""
 
     def __init__(self, solution: Solution, view: AffineMap, layout: Layout | None = None) -> None:
-        super().__init__(view(solution.mean), layout)
+        # BLAS threads spin after their work, which would halve the speed of the pass for the sds.
+        with blas.threads_for(view.matrix.shape[0] * min(view.matrix.shape[1], 30)):
+            super().__init__(view(solution.mean), layout)
         self._solution = solution
         self._matrix = view.matrix
 

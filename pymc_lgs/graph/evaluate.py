@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph.node import FLOAT, Node, ordered
 from pymc_lgs.solvers import blas
 
-_CACHE_ELEMENTS = 2**15
+# With smaller pieces, threads spend their time waiting for the GIL.
+_CACHE_ELEMENTS = 2**16
 _FOLD_ELEMENTS = 16
 _FUSE_ELEMENTS = 2**12
 _KEEP_ELEMENTS = 2**10
@@ -111,7 +114,8 @@ def _fused(order: list[Node], outputs: set[Node]) -> list[tuple[Node, Any, Seque
         if len(members) == 1:
             steps.append((head, head.op.run, head.inputs))
         else:
-            fusion = _Fusion(members[::-1])
+            lower = head not in outputs and all(n.op.reads_lower_triangle for n in readers[head])
+            fusion = _Fusion(members[::-1], lower and head.ndim == 2)
             steps.append((head, fusion, fusion.sources))
     return steps
 
@@ -121,10 +125,13 @@ def _fusable(node: Node) -> bool:
 
 
 class _Fusion:
-    """Pointwise operations run on pieces that stay in cache, so that a kernel is one pass."""
+    """Pointwise operations run on pieces that stay in cache, so that a kernel is one pass.
 
-    def __init__(self, members: list[Node]) -> None:
-        self.members = members
+    With `lower`, most of what lies above the diagonal is left unset.
+    """
+
+    def __init__(self, members: list[Node], lower: bool) -> None:
+        self.members, self.lower = members, lower
         self.sources = list({s: None for n in members for s in n.inputs if s not in members})
         last_use = {source: node for node in members for source in node.inputs}
         self.slots: list[int] = []
@@ -138,34 +145,42 @@ class _Fusion:
         head = self.members[-1]
         out = np.empty((max(map(len, batches)), *head.shape), head.dtype)
         members = max(1, _CACHE_ELEMENTS // head.size)
-        rows = -(-head.shape[0] // max(1, round(head.size / _CACHE_ELEMENTS)))
+        pieces = [
+            (slice(b, b + members), *region)
+            for b in range(0, len(out), members)
+            for region in self._regions
+        ]
 
-        def fill(pieces: Sequence[tuple[slice, slice]]) -> None:
+        def fill(pieces: Sequence[tuple[slice, ...]]) -> None:
             # Reusing scratch arrays spares the allocator, which would return them to the system.
-            scratch = np.empty((max(self.slots) + 1, min(members, len(out)), rows, *head.shape[1:]))
+            scratch = np.empty((max(self.slots) + 1, max(out[piece].size for piece in pieces)))
             for piece in pieces:
                 values = {n: _cut(batch, piece) for n, batch in zip(self.sources, batches)}
                 target = out[piece]
-                spaces = scratch[:, : len(target), : target.shape[1]]
+                spaces = scratch[:, : target.size].reshape(-1, *target.shape)
                 for node, slot in zip(self.members, self.slots):
                     operands = [values[source] for source in node.inputs]
                     values[node] = node.op.run_into(
                         target if node is head else spaces[slot], *operands
                     )
 
-        pieces = [
-            (slice(b, b + members), slice(r, r + rows))
-            for b in range(0, len(out), members)
-            for r in range(0, head.shape[0], rows)
-        ]
         if len(pieces) < _THREADED_PIECES:
             fill(pieces)
         else:
             blas.in_parallel(fill, pieces)
         return out
 
+    @cached_property
+    def _regions(self) -> list[tuple[slice, ...]]:
+        """The parts of one member, each of about the size of the cache."""
+        head = self.members[-1]
+        count = max(1, round(head.size / (1 + self.lower) / _CACHE_ELEMENTS))
+        shares = np.linspace(0, 1, count + 1) ** (0.5 if self.lower else 1)
+        bounds = pairwise(np.unique(np.rint(head.shape[0] * shares).astype(int)).tolist())
+        return [(slice(a, b), slice(b)) if self.lower else (slice(a, b),) for a, b in bounds]
 
-def _cut(batch: Array, piece: tuple[slice, slice]) -> Array:
+
+def _cut(batch: Array, piece: tuple[slice, ...]) -> Array:
     return batch[
         tuple(cut if length > 1 else slice(None) for cut, length in zip(piece, batch.shape))
     ]

@@ -16,10 +16,11 @@ from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal
 from pymc_lgs.graph.ops import Reshape, checked, compare, move, padded, reshape
-from pymc_lgs.solvers import blas
+from pymc_lgs.solvers import blas, kernel_roots, triangles
 from pymc_lgs.solvers.pivoted import semidefinite_cholesky
 
 _LOOP_FROM = 24  # NumPy's own loop over matrices is faster below this size
+_KERNEL_FROM = 250  # a smaller matrix is not worth keeping beside its root
 
 
 @dataclass(eq=False)
@@ -32,24 +33,42 @@ class MatMul(Op):
 
     def run(self, left: Array, right: Array) -> Array:
         """Multiply each member."""
-        if left.shape[-1] == 1:
-            return left * right
         if left[..., 0, 0].size == 1 and len(right) > 1 and right.shape[-1] == 1:
             # One matrix on a batch of vectors is a single product.
             flat = right.reshape(-1, right.shape[-2]) @ left.reshape(left.shape[-2:]).T
             return flat.reshape(*right.shape[:-2], -1, 1)
-        return left @ right
+        with blas.threads_for(left.size * right.shape[-1]):
+            return left @ right
 
     def symbolic(self, left: Any, right: Any) -> Any:
         """Multiply."""
         return left @ right
 
 
-class Cholesky(Op):
-    """The lower factor of a matrix that may be singular; NaN where it is indefinite."""
+class Outer(MatMul):
+    """A column times a row, which joins the pointwise operations that read it."""
 
+    pointwise = True
+
+    def run(self, left: Array, right: Array) -> Array:
+        """Multiply each member."""
+        return left * right
+
+    def run_into(self, out: Array, left: Array, right: Array) -> Array:
+        """Multiply, writing to `out`."""
+        return np.multiply(left, right, out=out)
+
+
+@dataclass(eq=False)
+class Cholesky(Op):
+    """The lower factor of a matrix that may be singular; NaN where it is indefinite.
+
+    `of_kernel` marks a large constant matrix, which a solver may want in place of its root.
+    """
+
+    of_kernel: bool = False
     name = "cholesky"
-    any_leading_axes = True
+    any_leading_axes = reads_lower_triangle = True
 
     def work(self, node: Node) -> float:
         """LAPACK does some tens of operations in the time of one pass over an element."""
@@ -64,15 +83,14 @@ class Cholesky(Op):
                 pass
         size = value.shape[-1]
         matrices = value.reshape(-1, size, size)
-        roots, lower = np.zeros(matrices.shape), np.tri(size, dtype=bool)
+        roots = triangles.lower_triangle(matrices)
 
         def factor(members: Sequence[int]) -> None:
-            failed = np.zeros(1, int)
             for k in members:
-                np.copyto(roots[k], matrices[k], where=lower)
-                blas.call("dpotrf", b"U", size, roots[k], size, failed)
-                if failed[0]:
+                if not triangles.factorise(roots[k]):
                     roots[k] = semidefinite_cholesky(matrices[k])
+                elif self.of_kernel and len(roots) == 1:
+                    kernel_roots.remember(roots, matrices[k])
 
         if len(roots) > 1:
             blas.in_parallel(factor, range(len(roots)))
@@ -137,7 +155,7 @@ class Solve(Op):
 
 def matmul(left: Node, right: Node, from_chol: bool = False) -> Node:
     """Return the product of two stacks of matrices."""
-    return _product(MatMul(from_chol), left, right)
+    return _product((Outer if left.shape[-1] == 1 else MatMul)(from_chol), left, right)
 
 
 def solve(matrix: Node, right: Node, triangle: Literal["lower", "upper"] | None = None) -> Node:
@@ -178,7 +196,10 @@ def cholesky(matrix: Node) -> Node:
     elif (scaled := _scalar_times_constant(core)) is not None:
         root = elementwise(ps.mul, elementwise(ps.sqrt, scaled[0]), cholesky(scaled[1]))
     else:
-        root = Node(Cholesky(), [core], core.shape)
+        # The result of arithmetic is ours alone, whereas the user may yet change a given matrix.
+        computed = core.op is not None and core.op.pointwise
+        of_kernel = computed and not core.sources and core.shape[-1] > _KERNEL_FROM
+        root = Node(Cholesky(of_kernel), [core], core.shape)
     return reshape(root, matrix.shape)
 
 

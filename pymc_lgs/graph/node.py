@@ -33,6 +33,9 @@ class Op(ABC):
     pointwise: ClassVar[bool] = False
     """Whether each element of the result needs only the same element of each input."""
 
+    reads_lower_triangle: ClassVar[bool] = False
+    """Whether `run` ignores what lies above the diagonal of its input."""
+
     def work(self, node: "Node") -> float:
         """Return the cost of one member of a batch, in units of one elementwise operation."""
         return node.size

@@ -17,6 +17,7 @@ from pymc_lgs.solvers.accuracy import (
     require_identified,
 )
 from pymc_lgs.solvers.banded import banded_factor
+from pymc_lgs.solvers.covariance_form import CovarianceForm, KernelForm
 from pymc_lgs.solvers.dense import DenseFactor, require_dense_memory
 from pymc_lgs.solvers.extended import ExtendedFactor
 from pymc_lgs.solvers.factor import BreakdownError, Factor
@@ -60,8 +61,13 @@ def solve(problem: Problem) -> Solution:
     # Overflow and NaN are found in the results, where they can be told apart.
     with np.errstate(all="ignore"):
         dense = problem.size <= _ALWAYS_DENSE or is_dense(problem)
+        if dense and problem.size > _ALWAYS_DENSE:
+            with suppress(BreakdownError):
+                return by_covariance_form(problem, KernelForm.of_problem(problem))
         if not dense:
             precision = sparse_precision(problem)
+            with suppress(BreakdownError):
+                return by_covariance_form(problem, CovarianceForm.of(problem, precision))
             with suppress(BreakdownError):
                 return by_sparse_cholesky(problem, precision)
             rank = 0 if precision.update is None else len(precision.update.rows)
@@ -74,6 +80,11 @@ def solve(problem: Problem) -> Solution:
             with suppress(BreakdownError):
                 return by_qr(problem)
         return by_extended_cholesky(problem)
+
+
+def by_covariance_form(problem: Problem, factor: CovarianceForm) -> Solution:
+    """Solve through the covariance of the observations, which has checked its own accuracy."""
+    return mode.refined(problem, factor, factor.magnitude)
 
 
 def by_dense_cholesky(problem: Problem) -> Solution:

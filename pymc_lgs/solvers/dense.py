@@ -95,7 +95,8 @@ class DenseFactor(Factor):
         with blas.threads_for(self.size * columns.size):
             if columns.ndim == 1:
                 # BLAS's triangular product with a vector starts threads at any size.
-                return (self._inverse_root.T if transpose else self._inverse_root) @ columns
+                vector = np.ascontiguousarray(columns)
+                return (self._inverse_root.T if transpose else self._inverse_root) @ vector
             return dtrmm(1.0, self._inverse_root, columns, lower=1, trans_a=transpose)
 
     def _prefers_roots(self, rows: int, dense_columns: int) -> bool:

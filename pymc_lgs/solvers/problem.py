@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import LinearMap
 
 
@@ -66,5 +67,6 @@ class Problem:
 
     def log_density(self, z: Array) -> float:
         """Evaluate at one point, from the residuals."""
-        linear = 0.0 if self.linear is None else float(self.linear @ z)
-        return self.constant + linear + sum(block.log_density(z) for block in self.blocks)
+        with blas.single_threaded():
+            linear = 0.0 if self.linear is None else float(self.linear @ z)
+            return self.constant + linear + sum(block.log_density(z) for block in self.blocks)

@@ -105,7 +105,7 @@ def _add_block(total: SparseSum, block: Block) -> list[LowRank]:
         if isinstance(long, slice):
             return updates
         rest = np.setdiff1d(np.arange(count), long)
-        sides = [matrix.rows(rest).split() for matrix in matrices]
+        sides = [_without_blanks(matrix.rows(rest).split()) for matrix in matrices]
         weights = each[rest] if np.ndim(weights) else weights
     left, right = sides[0], None if block.partner is None else sides[1]
     if left[1] is not None and sides[-1][1] is not None:
@@ -115,6 +115,10 @@ def _add_block(total: SparseSum, block: Block) -> list[LowRank]:
     return updates
 
 
+def _without_blanks(side: Side) -> Side:
+    return [part for part in side[0] if part.values.any()], side[1]
+
+
 def _is_low_rank(rank: int, size: int, filled: float) -> bool:
     """Say whether `rank` dense rows take clearly less room than the entries that they fill."""
     return 3 * rank * size < filled
@@ -122,9 +126,14 @@ def _is_low_rank(rank: int, size: int, filled: float) -> bool:
 
 def _long_rows(sides: list[Side], count: int, size: int) -> slice | Array | None:
     """Return the rows of a block that are better kept as an update of low rank, if any."""
-    width = sum(values.shape[1] for panels, _ in sides for values, _ in panels)
+    panels = [values for parts, _ in sides for values, _ in parts]
+    width = sum(values.shape[1] for values in panels)
     if width > _LONG_ROW and _is_low_rank(count, size, min(width, size) ** 2):
-        return slice(None)
+        # Small terms share a block, so a prior's row may stand among the rows of wide data.
+        in_use = np.any([values.any(axis=1) for values in panels], axis=0)
+        for _, matrix in sides:
+            in_use |= matrix is not None and np.diff(matrix.indptr) > 1
+        return slice(None) if in_use.all() or not in_use.any() else np.flatnonzero(in_use)
     scattered = [matrix for _, matrix in sides if matrix is not None]
     long = _long_sparse_rows(scattered, size) if scattered else None
     return slice(None) if long is not None and len(long) == count else long

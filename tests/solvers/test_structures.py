@@ -39,7 +39,7 @@ CASES = {
     "tall": (lambda: models.regression(20_000, 30), DENSE),
     "tall by column": (lambda: models.regression(20_000, 30, "F", True, groups=9), DENSE),
     "nested": (lambda: models.regression(3000, 5, "F", True, groups=300), "diagonal" + BORDER),
-    "wide": (lambda: models.wide(20, 400), "diagonal" + UPDATE),
+    "wide": (lambda: models.wide(20, 400), "Cholesky in covariance form"),
     "wide, flat intercept": (lambda: models.wide(20, 400, intercept=True), "diagonal" + UPDATE),
     "wide, improper walk": (lambda: models.wide(20, 300, 30.0, walk=True), BAND + UPDATE),
     "kernel": (lambda: models.kernel(600), DENSE),

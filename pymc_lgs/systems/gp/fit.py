@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
-from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.gaussian import Gaussian, Layout
+from pymc_lgs.solvers.factor import BreakdownError
+from pymc_lgs.solvers.kernel_factor import KernelFactor
 from pymc_lgs.solvers.pivoted import pivoted_root
 from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 
@@ -22,39 +22,24 @@ _TOO_LITTLE_NOISE = (
 )
 
 
-class KernelFactor:
-    """The Cholesky factor of a kernel matrix plus noise variances. It overwrites the matrix."""
+class ResolvedKernel(KernelFactor):
+    """A factor that raises `UnidentifiedError` where the kernel's rounding swamps the noise."""
 
     def __init__(self, kernel: Array, noise: Array) -> None:
-        self.noise = noise
-        self.prior_variances = kernel.diagonal().copy()
+        try:
+            super().__init__(kernel, noise)
+        except BreakdownError:
+            raise UnidentifiedError(_TOO_LITTLE_NOISE) from None
         totals = self.prior_variances + noise
-        np.fill_diagonal(kernel, totals)
-        self._lower, failed = lapack.dpotrf(kernel.T, lower=True, overwrite_a=True)
         # The noise bounds the inverse, so the inverse is needed only when the noise is tiny.
         doubtful = (noise < _LEAST_REMAINDER * totals).any()
-        if failed or (doubtful and (totals * self.precisions).max() > 1 / _LEAST_REMAINDER):
+        if doubtful and (totals * self.precisions).max() > 1 / _LEAST_REMAINDER:
             raise UnidentifiedError(_TOO_LITTLE_NOISE)
-
-    @cached_property
-    def precisions(self) -> Array:
-        """The diagonal of the inverse."""
-        inverse = lapack.dtrtri(self._lower, lower=True)[0] if self._lower.size else self._lower
-        return np.einsum("ij,ij->j", inverse, inverse)
-
-    def whiten(self, columns: Array) -> Array:
-        """Multiply by the inverse of the factor."""
-        return linalg.solve_triangular(self._lower, columns, lower=True, check_finite=False)
-
-    def solve(self, vector: Array) -> Array:
-        """Multiply by the inverse of the kernel plus noise."""
-        whitened = self.whiten(vector)
-        return linalg.solve_triangular(self._lower, whitened, "T", lower=True, check_finite=False)
 
     def log_density(self, residuals: Array) -> float:
         """Return the log density of observations less their prior mean."""
-        log_scale = (np.log(self._lower.diagonal()) + LOG_ROOT_2PI).sum()
-        return float(-0.5 * (self.whiten(residuals) ** 2).sum() - log_scale)
+        squares = (self.whiten(residuals) ** 2).sum()
+        return float(-(squares + self.log_determinant) / 2 - len(residuals) * LOG_ROOT_2PI)
 
     def remaining_variances(self, prior: Array, cross: Array) -> Array:
         """Return posterior variances, given a row of covariances with the data for each."""
@@ -72,7 +57,7 @@ class FunctionValues(Gaussian):
     ----------
     mean, layout
         As for any Gaussian.
-    factor : KernelFactor
+    factor : ResolvedKernel
         Of the observed inputs.
     prior_variances : ndarray
         At these inputs.
@@ -86,7 +71,7 @@ class FunctionValues(Gaussian):
         self,
         mean: Array,
         layout: Layout,
-        factor: KernelFactor,
+        factor: ResolvedKernel,
         prior_variances: Array,
         prior_cov: Callable[[], Array],
         cross_cov: Callable[[], Array],
