@@ -8,7 +8,7 @@ import numpy as np
 from pymc_lgs.arrays import Array
 
 _COUNTS: WeakValueDictionary[int, Array] = WeakValueDictionary()
-_SHARED_FROM = 2**12
+_LONG = 2**12
 
 
 def repeated(value: Any, count: int) -> Array:
@@ -30,7 +30,7 @@ def is_uniform(values: Any) -> bool:
 
 def counting(count: int) -> Array:
     """Return ``arange(count)``. A long one is read-only, and shared by all who ask for it."""
-    if count < _SHARED_FROM:
+    if count < _LONG:
         return np.arange(count)
     numbers = _COUNTS.get(count)
     if numbers is None:
@@ -40,19 +40,32 @@ def counting(count: int) -> Array:
     return numbers
 
 
-def is_counting(values: Array) -> bool:
-    """Whether the array is a long one from `counting`."""
-    return len(values) >= _SHARED_FROM and _COUNTS.get(len(values)) is values
+def run_of(indices: Array) -> slice | None:
+    """Return the slice that selects the same elements, if the indices are consecutive."""
+    count = len(indices)
+    if not count or (first := int(indices[0])) < 0 or indices[-1] != first + count - 1:
+        return None
+    rising = _COUNTS.get(count) is indices or (indices[1:] > indices[:-1]).all()
+    return slice(first, first + count) if rising else None
 
 
 def pick(values: Array, elements: Array) -> Array:
-    """Return ``values.flat[elements]``."""
+    """Return ``values.flat[elements]``, as a view where that is possible."""
     if is_repeated(values):
         return repeated(values.flat[0], len(elements))
     if is_repeated(elements):
         return repeated(values.flat[elements[0]], len(elements))
-    if values.size == len(elements) and is_counting(elements):
-        return values.reshape(-1)
-    if values.size > 4 * len(elements) and not values.flags.c_contiguous:
+    if values.ndim > 1 and values.size > 4 * len(elements) and not values.flags.c_contiguous:
         return values.flat[elements]
-    return values.reshape(-1).take(elements)
+    flat = values if values.ndim == 1 else values.reshape(-1)
+    if len(elements) < _LONG or (run := run_of(elements)) is None:
+        return flat[elements]
+    return flat if len(flat) == len(elements) else flat[run]
+
+
+def tally(totals: Array, indices: Array, values: Array | int = 1) -> None:
+    """Add the values to `totals` at the indices. Repeats add up."""
+    if len(indices) >= _LONG and (run := run_of(indices)) is not None:
+        totals[run] += values
+    else:
+        np.add.at(totals, indices, values)

@@ -27,6 +27,11 @@ def times(left: Array, right: Array) -> Array:
     return right if left[0] == 1 else left[0] * right
 
 
+def negated(values: Array) -> Array:
+    """Return ``-values``."""
+    return repeated(-values[0], len(values)) if is_repeated(values) else -values
+
+
 def every(count: int, row: Array | None = None, value: float = 1.0) -> Entries:
     """Return entries that select each of `count` elements, into a row each or the given rows."""
     elements = counting(count)

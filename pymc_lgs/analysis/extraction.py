@@ -7,10 +7,11 @@ import numpy as np
 
 from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
 from pymc_lgs.analysis.coefficients import Coefficients
-from pymc_lgs.analysis.elimination import FillError, Substitution, as_tree, eliminate
+from pymc_lgs.analysis.elimination import FillError, Substitution, eliminate
 from pymc_lgs.analysis.entries import coalesced, every, shifted
 from pymc_lgs.analysis.lowering import Columns, Lowering, Product
 from pymc_lgs.analysis.lowering_rules import stride_of, summands
+from pymc_lgs.analysis.partial_sums import as_tree
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
@@ -124,10 +125,10 @@ class Extraction:
             for node in waiting:
                 self.implied.append(node)
                 own = shifted(counting(node.size), columns.starts[node])
-                pieces.append(Entries(own, own, repeated(1.0, node.size)))
-                (sums if isinstance(node.op, ops.Reduce) else pieces).append(
+                (sums if isinstance(node.op, ops.Reduce) else pieces).extend(
                     self._definition(node, own)
                 )
+                pieces.append(Entries(own, own, repeated(1.0, node.size)))
         terms = coalesced(Entries.joined(sums))
         if sums:
             sources = Node(None, self.implied, ()).sources
@@ -137,16 +138,16 @@ class Extraction:
 
             pieces.append(as_tree(terms, columns.count, make_room, residuals))
 
-        latents, equations = sum(node.size for node in self._latents), Entries.joined(pieces)
+        latents = sum(node.size for node in self._latents)
         self._substitution, volume = eliminate(
-            equations, np.unique(terms.row), latents, columns.count, self.table
+            pieces, np.unique(terms.row), latents, columns.count, self.table
         )
         self._kept = np.flatnonzero(~self._substitution.replaced[:-1])
         self._renumbered = np.full(columns.count + 1, CONSTANT)
-        self._renumbered[self._kept] = np.arange(latents)
+        self._renumbered[self._kept] = counting(latents)
         return volume
 
-    def _definition(self, node: Node, own: Array) -> Entries:
+    def _definition(self, node: Node, own: Array) -> list[Entries]:
         """Return minus what the elements of an implied node equal, in the rows `own`."""
         demand, earlier = every(node.size, own, -1.0), []
         if isinstance(node.op, State):
@@ -155,10 +156,11 @@ class Extraction:
             source, demand = node.inputs[0], summands(node, demand)
         else:
             source, stride = node.inputs[0], stride_of(node)
-            later = own[demand.column // stride % node.shape[node.op.axis] > 0]
-            earlier = [Entries(later, later - stride, repeated(-1.0, len(later)))]
-        form = Lowering(self._columns, self.table, node.size, dense=False).run([(source, demand)])
-        return Entries.joined([form.entries, *earlier])
+            steps = own.reshape(-1, node.shape[node.op.axis], stride)
+            after, before = steps[:, 1:].ravel(), steps[:, :-1].ravel()
+            earlier = [Entries(after, before, repeated(-1.0, len(after)))]
+        lowering = Lowering(self._columns, self.table, node.size, dense=False)
+        return [*lowering.pieces([(source, demand)]), *earlier]
 
     def _rewritten(self, form: Form) -> Form:
         if self._substitution is None:

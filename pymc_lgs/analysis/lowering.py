@@ -109,6 +109,11 @@ class Lowering:
 
     def run(self, demands: Iterable[tuple[Node, Entries]]) -> Form:
         """Carry the demands down to the latents."""
+        entries = Entries.joined(self.pieces(demands))
+        return Form(self.rows, entries, tuple(self.dense_products))
+
+    def pieces(self, demands: Iterable[tuple[Node, Entries]]) -> list[Entries]:
+        """Return the entries of `run`'s form, as they arrive."""
         for node, demand in demands:
             self.ask(node, demand)
         while self._queue:
@@ -121,7 +126,7 @@ class Lowering:
             self._current = (len(demand.row), growths)
             if len(demand.row):
                 lower(node.op, node, demand, self)
-        return Form(self.rows, Entries.joined(self._arrived), tuple(self.dense_products))
+        return self._arrived
 
     def ask(self, node: Node, demand: Entries) -> None:
         """Place a demand on a node."""

@@ -1,13 +1,14 @@
 """How a demand passes through each linear operation."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytensor.scalar as ps
 from scipy import sparse
 
 from pymc_lgs.analysis.coefficients import Scaled, broadcast_from
-from pymc_lgs.analysis.entries import copies, shifted, spans, times
+from pymc_lgs.analysis.entries import copies, negated, shifted, spans, times
 from pymc_lgs.analysis.forward import as_matrix_product
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.arrays import Array
@@ -22,6 +23,7 @@ from pymc_lgs.solvers.parametric.form import Entries
 _LONG_SUM = 256
 _LONG_CUMSUM = 32
 _FEW_DRIVERS = 64
+_FEW_INPUTS = 4
 
 
 @lower.register(ops.Label | ops.Reshape | ops.Check)
@@ -34,7 +36,10 @@ def _(op: ops.Move, node: Node, demand: Entries, lowering: Lowering) -> None:
     moved = demand._replace(column=pick(op.positions, demand.column))
     first, last = np.searchsorted(op.starts, [moved.column.min(), moved.column.max()], "right") - 1
     groups = {first: moved}
-    if first != last:
+    if first < last < first + _FEW_INPUTS:
+        below = [moved.column < start for start in op.starts[first : last + 2]]
+        groups = {k: moved.take(b & ~a) for k, (a, b) in enumerate(pairwise(below), first)}
+    elif first != last:
         source = np.searchsorted(op.starts, moved.column, side="right") - 1
         order = np.argsort(source, kind="stable")
         cuts = np.searchsorted(source[order], np.arange(first + 1, last + 1))
@@ -142,7 +147,7 @@ def _signed_sum(node: Node, demand: Entries, lowering: Lowering) -> None:
     for operand in added:
         lowering.ask_operand(operand, node, demand)
     if node.op.name != "add":
-        demand = demand._replace(value=times(repeated(-1.0, len(demand.row)), demand.value))
+        demand = demand._replace(value=negated(demand.value))
     lowering.ask_operand(last, node, demand)
 
 

@@ -18,7 +18,7 @@ from pymc_lgs.analysis.degree import Degrees
 from pymc_lgs.analysis.traced_model import UnreadableModelError
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError, quoted
-from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
+from pymc_lgs.gaussian import Gaussian, Layout
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
@@ -27,7 +27,7 @@ from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported
 from pymc_lgs.inference.reuse import declare
 from pymc_lgs.inference.snapshot import Snapshot
-from pymc_lgs.inference.solving import NO_THETA, solved, view_of
+from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.summary import summary_table
 from pymc_lgs.inference.updating import History, updated
 
@@ -50,7 +50,8 @@ class Posterior:
     """
 
     def __init__(self, conditional: Conditional, history: History | None = None) -> None:
-        conditional, self._solution = solved(conditional)
+        self._solved = solved(conditional)
+        conditional, self._solution = self._solved.conditional, self._solved.solution
         self._conditional, self._traced, self._history = conditional, conditional.traced, history
         self._traced.model = Snapshot(self._traced)
         self._forgotten = history.forgotten if history else frozenset()
@@ -76,7 +77,9 @@ class Posterior:
         with self._lock:
             if name not in self._gaussians:
                 node = self._affine(name)
-                self._gaussians[name] = self._gaussian(node, self._labels.layout(name, node.shape))
+                self._gaussians[name] = self._solved.gaussian(
+                    node, self._labels.layout(name, node.shape)
+                )
             return self._gaussians[name]
 
     def __contains__(self, name: str) -> bool:
@@ -106,7 +109,9 @@ class Posterior:
         nodes = [self._affine(name) for name in names]
         size = sum(node.size for node in nodes)
         with self._lock:
-            return self._gaussian(ops.take(np.arange(size), *nodes), Layout((size,), ("element",)))
+            return self._solved.gaussian(
+                ops.take(np.arange(size), *nodes), Layout((size,), ("element",))
+            )
 
     def summary(
         self, var_names: Sequence[str] | None = None, ci_prob: float = 0.89
@@ -259,9 +264,6 @@ class Posterior:
             f"'{name}' is not affine in the free variables, so it is not Gaussian. "
             "`.sample()` returns exact draws of it."
         )
-
-    def _gaussian(self, node: Node, layout: Layout) -> Gaussian:
-        return SolvedGaussian(*view_of(node, self._conditional, self._solution), layout)
 
 
 def _loaded(snapshot: bytes, kept: list[bool], history: History | None) -> Posterior:

@@ -7,12 +7,13 @@ import numpy as np
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.lowering import UnplannedError
 from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.ops import Label
 from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.problem import AffineMap
-from pymc_lgs.solvers.solution import Solution
 
 NO_THETA = np.empty((1, 0))
 
@@ -21,78 +22,80 @@ _CHEAP_DENSE = 3000
 _WORST_LOSS = 1e-5
 
 
-def solved(conditional: Conditional, outputs: Sequence[Node] = ()) -> tuple[Conditional, Solution]:
-    """Return the solution, and the form of the model that it belongs to.
+class Solved:
+    """An exact model and its solution, from which any affine node can be read."""
+
+    def __init__(self, conditional: Conditional) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                problem = conditional.family.at(conditional.coefficients(NO_THETA)[0])
+            self.solution = solve(problem)
+        except FloatingPointError:
+            raise conditional.not_finite() from None
+        conditional.verify(NO_THETA[0])
+        self.conditional = conditional
+        self._views: dict[Node, AffineMap] = {}
+
+    def gaussian(self, node: Node, layout: Layout) -> Gaussian:
+        """Return the distribution of an affine node."""
+        try:
+            return SolvedGaussian(self.solution, self._view(node), layout)
+        except UnplannedError:
+            # A running sum that no density uses is dense in these unknowns: solve in others.
+            given = self.conditional
+            other = solved(Conditional(given.traced, given.gaussian, given.terms, [node]), [node])
+            return SolvedGaussian(other.solution, other._view(node), layout)
+
+    def _view(self, node: Node) -> AffineMap:
+        node = node.inputs[0] if isinstance(node.op, Label) else node
+        if node not in self._views:
+            extraction = self.conditional.extraction
+            form = extraction.form(node)
+            self._views[node] = form.at(np.ones(len(extraction.table)), extraction.family.size)
+        return self._views[node]
+
+    def loss(self, latent: Node) -> float:
+        """Return the relative rounding error of a latent that is read back from the unknowns."""
+        view, mean = self._view(latent), self.solution.mean
+        sizes = view.matrix.absolute()
+        error, means = EPSILON * (sizes @ abs(mean) + abs(view.offset)), abs(view(mean))
+        small = len(mean) <= _TRIVIAL_DENSE
+        if not latent.size or (
+            not small and error.max() <= TOLERANCE / 10 * np.median(means[:: 1 + len(means) // 999])
+        ):
+            return 0.0
+        variances = self.solution.variances(view.matrix)
+        loss = error / (means + np.sqrt(variances))
+        # The solver keeps eight digits of a variance that cancels. Where it is cheap, keep more.
+        if small:
+            reach = sizes @ np.sqrt(self.solution.variances(LinearMap.identity(len(mean))))
+            loss = np.maximum(loss, 100 * EPSILON * reach**2 / variances)
+        return float(loss.max())
+
+
+def solved(conditional: Conditional, outputs: Sequence[Node] = ()) -> Solved:
+    """Solve a model, in other unknowns if its own are not accurate.
 
     An innovation is a difference of states. Where it is far smaller than they are, rounding would
     swamp it, and the model is solved again in terms of the innovations themselves.
     """
+    if not conditional.extraction.implied:
+        return Solved(conditional)
+    cheap = conditional.family.size <= _CHEAP_DENSE
     try:
-        solution = _solution(conditional)
+        found = Solved(conditional)
     except UnidentifiedError:
-        if not conditional.extraction.implied or conditional.family.size > _CHEAP_DENSE:
+        if not cheap:
             raise
     else:
-        losses = _losses(conditional, solution) if conditional.extraction.implied else {}
-        limit = TOLERANCE / 10 if conditional.family.size <= _CHEAP_DENSE else _WORST_LOSS
-        if not (swamped := [name for name, loss in losses.items() if loss > limit]):
-            return conditional, solution
-        if conditional.family.size > _CHEAP_DENSE:
+        limit = TOLERANCE / 10 if cheap else _WORST_LOSS
+        if not (swamped := [v.rv.name for v in conditional.latents if found.loss(v.input) > limit]):
+            return found
+        if not cheap:
             raise UnidentifiedError(
                 f"The steps that {quoted(swamped)} makes are too small beside their running total "
                 "for float64 to resolve. Take the level out of the sum, or centre the data."
             )
-    direct = Conditional(
-        conditional.traced, conditional.gaussian, conditional.terms, outputs, False
+    return Solved(
+        Conditional(conditional.traced, conditional.gaussian, conditional.terms, outputs, False)
     )
-    return direct, _solution(direct)
-
-
-def view_of(node: Node, conditional: Conditional, solution: Solution) -> tuple[Solution, AffineMap]:
-    """Return a solution, and an affine node as a map of its unknowns."""
-    try:
-        form = conditional.extraction.form(node)
-    except UnplannedError:
-        # A running sum that no density uses is dense in these unknowns: solve in others.
-        other = Conditional(conditional.traced, conditional.gaussian, conditional.terms, [node])
-        conditional, solution = solved(other, [node])
-        form = conditional.extraction.form(node)
-    return solution, form.at(np.ones(len(conditional.extraction.table)), conditional.family.size)
-
-
-def _solution(conditional: Conditional) -> Solution:
-    try:
-        with np.errstate(all="ignore"):
-            problem = conditional.family.at(conditional.coefficients(NO_THETA)[0])
-        solution = solve(problem)
-    except FloatingPointError:
-        raise conditional.not_finite() from None
-    conditional.verify(NO_THETA[0])
-    return solution
-
-
-def _losses(conditional: Conditional, solution: Solution) -> dict[str, float]:
-    """Return the relative rounding error of each latent, read back from the unknowns."""
-    losses, size = {}, len(solution.mean)
-    # The solver keeps eight digits of a variance that cancels. Where it is cheap, keep more.
-    spread = (
-        np.sqrt(solution.variances(LinearMap.identity(size))) if size <= _TRIVIAL_DENSE else None
-    )
-    for variable in conditional.latents:
-        form = conditional.recovered[variable.input]
-        row, column, value, _ = form.entries
-        terms = value * np.append(solution.mean, 1.0)[column]
-        error = EPSILON * np.bincount(row, abs(terms), form.rows)
-        means = abs(np.bincount(row, terms, form.rows))
-        if not form.rows or (
-            spread is None
-            and error.max() <= TOLERANCE / 10 * np.median(means[:: 1 + form.rows // 999])
-        ):
-            continue
-        variances = solution.variances(form.at(np.ones(1), size).matrix)
-        loss = error / (means + np.sqrt(variances))
-        if spread is not None:
-            reach = np.bincount(row, abs(value) * np.append(spread, 0.0)[column], form.rows)
-            loss = np.maximum(loss, 100 * EPSILON * reach**2 / variances)
-        losses[variable.rv.name] = float(loss.max())
-    return losses

@@ -62,6 +62,11 @@ class LinearMap:
         parts = tuple(Part(values[which], mixing) for values, mixing in self.parts)
         return LinearMap((count, self.shape[1]), parts)
 
+    def absolute(self) -> "LinearMap":
+        """Return the map that adds up the sizes of this one's terms."""
+        parts = (Part(abs(values), m if m is None else abs(m)) for values, m in self.parts)
+        return LinearMap(self.shape, tuple(parts))
+
     def toarray(self) -> Array:
         """Return the matrix as a new dense array."""
         total = np.zeros(self.shape)

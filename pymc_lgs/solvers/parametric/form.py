@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.indices import counting, is_counting, is_repeated, pick, repeated
+from pymc_lgs.indices import is_uniform, pick, repeated, run_of, tally
 from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.problem import AffineMap
 
@@ -37,6 +37,7 @@ class Entries(NamedTuple):
     @classmethod
     def joined(cls, pieces: Sequence["Entries"]) -> "Entries":
         """Return the sum of several matrices."""
+        pieces = [piece for piece in pieces if len(piece.row)]
         if len(pieces) == 1:
             return pieces[0]
         if not pieces:
@@ -101,13 +102,13 @@ class Form:
 
     def at(self, coefficients: Array, size: int) -> AffineMap:
         """Return the numeric map, over `size` latents, for one vector of coefficients."""
-        row, column, _, _ = self.entries
-        value = self.entries.values_at(coefficients)
+        entries = Entries(*self.entries[:2], self.entries.values_at(coefficients))
         offset = np.zeros(self.rows)
-        if (constant := column == CONSTANT).any():
-            offset = np.bincount(row[constant], value[constant], self.rows)
-            row, column, value = (array[~constant] for array in (row, column, value))
-        parts = _parts(row, column, value, (self.rows, size))
+        if (constant := entries.column == CONSTANT).any():
+            row, _, value, _ = entries.take(constant)
+            tally(offset, row, value)
+            entries = entries.take(~constant)
+        parts = _parts(entries, (self.rows, size))
         for select, matrix, inner in self.products:
             dense = matrix.at(coefficients) if isinstance(matrix, CoefficientMatrix) else matrix
             dense = _selected(select, coefficients, dense, self.rows)
@@ -122,11 +123,11 @@ class Form:
         return AffineMap(LinearMap((self.rows, size), tuple(parts)), offset)
 
 
-def _parts(row: Array, column: Array, value: Array, shape: tuple[int, int]) -> list[Part]:
+def _parts(entries: Entries, shape: tuple[int, int]) -> list[Part]:
     """Store the well-filled columns of a tall matrix densely, where BLAS can reach them."""
-    rows, size = shape
+    (rows, size), (row, column, value, _) = shape, entries
     parts = []
-    if rows >= _PANEL_ROWS and len(row):
+    if rows >= _PANEL_ROWS and _may_fill_a_column(column, rows // 4):
         filled = np.bincount(column, minlength=size) > rows // 4
         if width := int(filled.sum()):
             inside = filled[column]
@@ -136,8 +137,8 @@ def _parts(row: Array, column: Array, value: Array, shape: tuple[int, int]) -> l
             parts.append(
                 Part(panel.reshape(width, rows).T, sparse.csr_array(places, (width, size)))
             )
-            row, column, value = row[~inside], column[~inside], value[~inside]
-    if len(row) == rows and is_counting(row):
+            row, column, value, _ = entries.take(~inside)
+    if run_of(row) == slice(0, rows):
         parts.append(
             Part(sparse.csr_array((np.array(value), np.array(column), np.arange(rows + 1)), shape))
         )
@@ -146,16 +147,18 @@ def _parts(row: Array, column: Array, value: Array, shape: tuple[int, int]) -> l
     return parts
 
 
+def _may_fill_a_column(column: Array, least: int) -> bool:
+    """Whether a sample suggests that some column has more than `least` entries."""
+    step = least // 128 | 1
+    if step < 64 or len(column) <= least:
+        return len(column) > least
+    return bool(np.unique_counts(column[::step]).counts.max() > 32)
+
+
 def _selected(select: Entries, coefficients: Array, matrix: Array, rows: int) -> Array:
     """Return ``select @ matrix``, which is `matrix` itself where `select` is the identity."""
     value = select.values_at(coefficients)
-    if (
-        len(value) == rows == len(matrix)
-        and (value[: 1 if is_repeated(value) else None] == 1).all()
-    ):
-        every = counting(rows)
-        if all(
-            side is every or np.array_equal(side, every) for side in (select.row, select.column)
-        ):
-            return matrix
+    whole = run_of(select.row) == slice(0, rows) == run_of(select.column)
+    if whole and rows == len(matrix) and is_uniform(value) and value[0] == 1:
+        return matrix
     return sparse.csr_array((value, (select.row, select.column)), (rows, len(matrix))) @ matrix
