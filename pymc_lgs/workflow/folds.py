@@ -41,8 +41,6 @@ def point_scores(joint: Joint) -> Array:
     chunks = row_slices(count, _CHUNK_FLOATS // max(joint.width, 1))
     leverage = np.concatenate([joint.solution.variances(joint.coupling(c)) for c in chunks])
     slack, pull = 1 - leverage / joint.diagonal, joint.pull / root
-    fitted = _log_kernel(1 / (2 - slack), pull / (2 - slack))
-
     doubtful = np.flatnonzero(slack < _least_trusted(joint, slack))
     improper = np.zeros(count, bool)
     for chunk in row_slices(len(doubtful), min(_DIRECTIONS_AT_ONCE, _CHUNK_FLOATS // joint.rows)):
@@ -51,7 +49,13 @@ def point_scores(joint: Joint) -> Array:
         slack[points], improper[points] = precision.diagonal(), precision.diagonal() <= floor
     if improper.any():
         raise ImproperFoldError(np.flatnonzero(improper))
-    scale = np.log(root) - _LOG_TWO_PI / 2
+    return whitened_scores(root, slack, pull)
+
+
+def whitened_scores(root: Array, slack: Array, pull: Array) -> Array:
+    """Return the scores of points whose noise has the sd ``1 / root``, from units where it is 1."""
+    scale, spread = np.log(root) - _LOG_TWO_PI / 2, 1 / (2 - slack)
+    fitted = _log_kernel(spread, pull * spread)
     return np.stack([scale + _log_kernel(slack, pull), scale + fitted, pull / np.sqrt(slack)])
 
 

@@ -34,6 +34,11 @@ class Interpolant(NamedTuple):
     basis: Array
 
 
+def expected_nodes(dimensions: int) -> float:
+    """Return roughly how many exact scores `interpolate` needs, which may be infinitely many."""
+    return 8 * 2.0**dimensions if dimensions <= _MOST_DIMENSIONS else np.inf
+
+
 def interpolate(scores_at: Callable[[int], Array], draws: Array) -> Interpolant | None:
     """Return a checked interpolant, or None where evaluating each draw is the better way.
 
@@ -49,9 +54,9 @@ def interpolate(scores_at: Callable[[int], Array], draws: Array) -> Interpolant 
     if not 0 < dimensions <= _MOST_DIMENSIONS:
         return None
     node = int((points**2).sum(axis=1).argmin())
-    terms = [scores_at(node)]
+    terms = scores_at(node)[None]
     most = int(min(_MOST_SHARE * count, _MOST_NODES, _MOST_FLOATS / terms[0].size))
-    basis = np.ones((most + 1, count))
+    basis, covariance = np.ones((most + 1, count)), np.zeros((most + 1, most + 1))
     # The kernel is that of a function's differences from its value at the first node.
     anchor = _kernel(points, node) - 0.5
     unknown, passed = 1 - 2 * anchor, 0
@@ -59,24 +64,29 @@ def interpolate(scores_at: Callable[[int], Array], draws: Array) -> Interpolant 
     typical = np.arange(1, _TYPICAL_DRAWS + 1) * count // (_TYPICAL_DRAWS + 1)
     at_typical = cache(scores_at)
 
-    def miss(scores: Array, draw: int) -> Array:
-        return scores - sum(weight * term for weight, term in zip(basis[:, draw], terms))
+    def miss(scores: Array, draw: int, known: int) -> Array:
+        return scores - np.tensordot(basis[:known, draw], terms[:known], 1)
 
     for k in range(1, most):
         node = int(unknown.argmax())
         if unknown[node] < _EXHAUSTED:
             break
-        error = miss(scores_at(node), node)
+        error = miss(scores_at(node), node, k)
         column = _kernel(points, node) - anchor - anchor[node] - basis[1:k, node] @ basis[1:k]
         basis[k] = column / np.sqrt(unknown[node])
         unknown -= basis[k] ** 2
-        terms.append(error / basis[k, node])
-        used = basis[: k + 1]
-        passed = passed + 1 if _is_small(error, terms, used) else 0
+        if k == len(terms):
+            terms, full = np.empty((min(2 * k, most), *error.shape)), terms
+            terms[:k] = full
+        terms[k], known = error / basis[k, node], k + 1
+        centred = (basis[k] - basis[k].mean()) / (count - 1)
+        covariance[k, :known] = covariance[:known, k] = basis[:known] @ centred
+        used = terms[:known], covariance[:known, :known]
+        passed = passed + 1 if _is_small(error, *used) else 0
         if passed >= max(_SHORTEST_RUN, dimensions + 1) and all(
-            _is_small(_TYPICAL_STRICTNESS * miss(at_typical(j), j), terms, used) for j in typical
+            _is_small(_TYPICAL_STRICTNESS * miss(at_typical(j), j, known), *used) for j in typical
         ):
-            return Interpolant(np.stack(terms, axis=-1), used)
+            return Interpolant(np.moveaxis(terms[:known], 0, -1), basis[:known])
     return None
 
 
@@ -95,15 +105,13 @@ def _kernel(points: Array, node: int) -> Array:
     return (1 - 1e-4) / np.sqrt(1 + squares / 400) + 1e-4 / np.sqrt(1 + squares / 10)
 
 
-def _is_small(error: Array, terms: list[Array], basis: Array) -> bool:
+def _is_small(error: Array, terms: Array, covariance: Array) -> bool:
     """Judge the error in each score, and that in their sum over folds, where it may pile up."""
-    covariance = np.cov(basis)
 
     def within(errors: Array, weights: Array) -> bool:
         variances = np.einsum("i...,i...->...", weights, np.tensordot(covariance, weights, 1))
         return bool((abs(errors) <= _ABSOLUTE + _RELATIVE * np.sqrt(abs(variances))).all())
 
     doubtful = abs(error) > _ABSOLUTE
-    return within(error[0].sum(), np.array([term[0].sum() for term in terms])) and within(
-        error[doubtful], np.array([term[doubtful] for term in terms])
-    )
+    totals = terms[:, 0].sum(axis=1)
+    return within(error[0].sum(), totals) and within(error[doubtful], terms[:, doubtful])

@@ -18,7 +18,7 @@ from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.factor import is_selection
 from pymc_lgs.solvers.linear_map import LinearMap, Part
-from pymc_lgs.solvers.parametric.form import CONSTANT, Form
+from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 from pymc_lgs.solvers.problem import AffineMap, Problem
 from pymc_lgs.workflow.observations import Observations
 
@@ -28,7 +28,13 @@ _SUM_ROUNDING = 1e-13
 
 
 class JointFamily:
-    """A family over ``(z, y)``, split into one over ``z`` at the data and its slopes in ``y``."""
+    """A family over ``(z, y)``, split into one over ``z`` at the data and its slopes in ``y``.
+
+    Attributes
+    ----------
+    family : Family
+        The one over ``z``.
+    """
 
     def __init__(self, observations: Observations) -> None:
         whole, self._values = observations.conditional.family, observations.values
@@ -46,7 +52,7 @@ class JointFamily:
             )
             for block in whole.blocks
         )
-        self._family = replace(
+        self.family = replace(
             whole,
             size=len(latents),
             blocks=blocks,
@@ -72,7 +78,19 @@ class JointFamily:
 
         slopes = [[matrix(form) for form in forms] for forms in self._slopes]
         linear = np.zeros(count) if (row := matrix(self._linear)) is None else row.sum(axis=0)
-        return Joint(self._family.at(coefficients), slopes, linear)
+        return Joint(self.family.at(coefficients), slopes, linear)
+
+    def separate_slopes(self) -> list[Entries] | None:
+        """Return each block's slopes, if every point has one squared residual to itself."""
+        squares = [own[0] for own in self._slopes if len(own) == 1]
+        others = [self._linear, *(form for own in self._slopes if len(own) > 1 for form in own)]
+        if any(f.products for f in (*squares, *others)) or any(len(f.entries.row) for f in others):
+            return None
+        points = np.concatenate([form.entries.column for form in squares])
+        shared = any(np.bincount(form.entries.row, minlength=1).max() > 1 for form in squares)
+        if shared or (np.bincount(points, minlength=len(self._values)) != 1).any():
+            return None
+        return [own[0].entries for own in self._slopes]
 
     def _at_data(self, form: Form) -> Form:
         _, column, value, _ = entries = form.entries

@@ -9,20 +9,16 @@ import xarray as xr
 from pymc_lgs.analysis.conditional import side_by_side
 from pymc_lgs.analysis.traced_model import UnreadableModelError, root_model
 from pymc_lgs.arrays import Array, Seed
-from pymc_lgs.errors import NotConjugateError, UnidentifiedError, quoted
-from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference import bambi
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.marginalize import hyperparameter_draws
 from pymc_lgs.inference.sample import sample
-from pymc_lgs.solvers import blas
 from pymc_lgs.workflow.averaging import averaged
 from pymc_lgs.workflow.elpd import CrossValidation, exact_result, labeller, sampled_result
-from pymc_lgs.workflow.folds import Groups, ImproperFoldError, point_scores
-from pymc_lgs.workflow.grouping import group_codes
-from pymc_lgs.workflow.joint import JointFamily
 from pymc_lgs.workflow.observations import Observations
+from pymc_lgs.workflow.scoring import AtDraws, Scorer
 
 _FEWEST_DRAWS = 100
 
@@ -78,10 +74,10 @@ def loo(
         raise NotConjugateError(f"{error}. Use `az.loo`.") from None
     if idata is not None:
         _require_fit_of(observations, idata)
-    conditional, scorer = observations.conditional, _Scorer(observations, groups)
+    conditional, scorer = observations.conditional, Scorer(observations, groups)
     labelled = labeller(observations, scorer.labels)
     if not conditional.hyperparameters:
-        scores = scorer({})
+        scores = scorer.at(scorer.coefficients({}, 1)[0])
         conditional.verify(conditional.start)
         return exact_result(scores, labelled)
 
@@ -93,53 +89,14 @@ def loo(
         hyperparameter_draws(bambi.as_sampled(model, idata), conditional), draws
     )
     conditional.verify(conditional.start)
+    scores_at = AtDraws(scorer, given)
     averages, totals = averaged(
-        lambda k: scorer({node: batch[k : k + 1] for node, batch in given.items()}),
+        scores_at,
         side_by_side(list(given.values()), count),
         smooth=not conditional.discrete.any(),
+        batched=scores_at.batched,
     )
     return sampled_result(averages, totals, labelled, pointwise=groups is None)
-
-
-class _Scorer:
-    """Scores every fold, given a batch of one value for each hyperparameter."""
-
-    def __init__(self, observations: Observations, groups: Any) -> None:
-        self._observations, conditional = observations, observations.conditional
-        self._family = JointFamily(observations)
-        self._unknowns = conditional.family.size
-        self._inputs = [variable.value for variable in conditional.hyperparameters]
-        self._plan = Plan(conditional.coefficient_nodes, self._inputs)
-        self.labels: Array | None = None
-        self._score, self._log_jacobian = point_scores, observations.log_jacobian
-        if groups is not None:
-            codes, self.labels = group_codes(groups, observations)
-            self._score = Groups(codes).scores
-            self._log_jacobian = np.bincount(codes, observations.log_jacobian)
-
-    def __call__(self, values: dict[Node, Array]) -> Array:
-        coefficients = side_by_side(self._plan(*(values[node] for node in self._inputs)), 1)[0]
-        try:
-            with np.errstate(all="ignore"), blas.threads_for(self._unknowns**3):
-                scores = self._score(self._family.at(coefficients))
-        except FloatingPointError:
-            raise self._observations.conditional.not_finite() from None
-        except ImproperFoldError as error:
-            raise UnidentifiedError(
-                f"Without {self._describe(error.folds)} the posterior is improper, or too nearly "
-                "so for float64, and predicts nothing. Give a proper prior to the variables that "
-                "no other observation informs."
-            ) from None
-        if not np.isfinite(scores).all():
-            raise self._observations.conditional.not_finite()
-        scores[:2] += self._log_jacobian
-        return scores
-
-    def _describe(self, folds: Array) -> str:
-        any_of = "any one of " if len(folds) > 1 else ""
-        if self.labels is None:
-            return any_of + self._observations.describe(folds)
-        return f"{any_of}the group{'s' if any_of else ''} {quoted(self.labels[folds])}"
 
 
 def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[str]:
