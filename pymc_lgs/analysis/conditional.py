@@ -11,7 +11,7 @@ from pymc_lgs.analysis.degree import parents
 from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.extraction import Extraction
 from pymc_lgs.analysis.partition import partition
-from pymc_lgs.analysis.start import starting_values
+from pymc_lgs.analysis.start import starting_point
 from pymc_lgs.analysis.traced_model import Term, TracedModel, root_model
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
@@ -100,8 +100,7 @@ class Conditional:
     @cached_property
     def start(self) -> Array:
         """A value of ``theta`` at the centre of the prior."""
-        values = starting_values(self.traced, self.hyperparameters)
-        return np.concatenate([np.empty(0), *(value.ravel() for value in values)])
+        return starting_point(self.traced, self.hyperparameters)
 
     @property
     def discrete(self) -> Array:
@@ -146,6 +145,18 @@ class Conditional:
         ]
         return {n: self.extraction.form(n) for n in [*(v.input for v in self.latents), *loops]}
 
+    def latent_values(self, theta: Array, z: Array) -> dict[Node, Array]:
+        """Return a batch for each node of `recovered`, given a few rows of the unknowns."""
+        forms, table, size = self.recovered, self._table(theta), self.family.size
+        return {
+            node: np.reshape([form.at(c, size)(row) for c, row in zip(table, z)], (-1, *node.shape))
+            for node, form in forms.items()
+        }
+
+    def _table(self, theta: Array) -> Array:
+        """Return all coefficients: the family's, and those that other forms have added."""
+        return side_by_side(self.plan(self.extraction.table.nodes)(*self.unpack(theta)), len(theta))
+
     def not_finite(self) -> ValueError:
         """Return the error that says which variable makes the density infinite or NaN."""
         found = not_finite(self.traced, self.terms, self.latent_bits)
@@ -156,14 +167,10 @@ class Conditional:
         family = self.family
         if family.size + sum(block.residual.rows for block in family.blocks) > _VERIFY_BELOW:
             return
-        forms, batch = self.recovered, self.unpack(theta[None])
-        coefficients = side_by_side(self.plan(self.extraction.table.nodes)(*batch), 1)[0]
         z = np.cos(np.arange(family.size) ** 2 + 1.0)
-        values = [
-            form.at(coefficients, family.size)(z).reshape(1, *n.shape) for n, form in forms.items()
-        ]
-        plan = Plan(self._quadratic, [*(v.input for v in self.hyperparameters), *forms])
-        terms = plan(*batch, *values)
+        values, coefficients = self.latent_values(theta[None], z[None]), self._table(theta[None])[0]
+        plan = Plan(self._quadratic, [*(v.input for v in self.hyperparameters), *values])
+        terms = plan(*self.unpack(theta[None]), *values.values())
         expected, scale = (sum(f(term).sum() for term in terms) for f in (np.asarray, np.abs))
         found = family.at(coefficients).log_density(z) - self.extraction.log_jacobian(coefficients)
         if abs(found - expected) > 1e-5 * (1 + scale):

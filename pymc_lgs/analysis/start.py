@@ -1,10 +1,12 @@
 """Where the search for the hyperparameters begins."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
+from pymc.initial_point import convert_str_to_rv_dict
 
 from pymc_lgs.analysis.traced_model import TracedModel, Variable
 from pymc_lgs.arrays import Array
@@ -12,15 +14,22 @@ from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import UntraceableError
 
 
-def starting_values(traced: TracedModel, variables: Sequence[Variable]) -> list[Array]:
-    """Return each variable's input at its `initval` or support point; at zero if it has neither."""
+def starting_point(
+    traced: TracedModel, variables: Sequence[Variable], initvals: Any = None
+) -> Array:
+    """Return the variables' inputs, end to end, at `initvals` as `pm.sample` takes them.
+
+    Others are at their own `initval` or support point, and at zero if they have neither.
+    """
+    model = traced.model
+    chosen = model.rvs_to_initial_values | convert_str_to_rv_dict(model, initvals or {})
     values = {
         v.input: np.zeros((1, *v.input.shape), v.input.dtype) for v in traced.variables.values()
     }
     for rv, free, value, transform in variables:
         if transform is None and value.inputs[0] is not free:
             continue  # zero is the centre in coordinates of our own
-        given = traced.model.rvs_to_initial_values.get(rv)
+        given = chosen.get(rv)
         try:
             point = (
                 support_point(rv)
@@ -33,4 +42,4 @@ def starting_values(traced: TracedModel, variables: Sequence[Variable]) -> list[
         except (NotImplementedError, UntraceableError):
             continue
         values[free][0] = np.where(np.isfinite(start[0]), start[0], 0)
-    return [values[v.input][0] for v in variables]
+    return np.concatenate([np.empty(0), *(values[v.input].ravel() for v in variables)])

@@ -126,9 +126,13 @@ class Marginal:
             modes = ()
         if not (modes and self._is_easy(modes)):
             modes = find_mode(self.target, rng)
-        self.conditional.verify(modes[0].point)
-        self._centre(self.conditional.coefficients(modes[0].point[None])[0])
+        self.settle(modes[0].point)
         return modes
+
+    def settle(self, theta: Array) -> None:
+        """Check the family against the model at a typical point, and tune the integration to it."""
+        self.conditional.verify(theta)
+        self._centre(self.conditional.coefficients(theta[None])[0])
 
     def sample(
         self, draws: int, chains: int, rng: np.random.Generator, progress: Callable[[float], None]

@@ -34,7 +34,7 @@ def sample(
     """Draw from a model's posterior, integrating its Gaussian part exactly.
 
     The route is chosen from the model, and recorded in ``idata.posterior.attrs["route"]``:
-    ``"exact"``, ``"independence"``, ``"marginal NUTS"`` or ``"pm.sample"``.
+    ``"exact"``, ``"independence"``, ``"marginal HMC"`` or ``"pm.sample"``.
 
     Parameters
     ----------
@@ -51,7 +51,8 @@ def sample(
     progressbar : bool
         Whether long runs show their progress.
     **kwargs
-        Other arguments of `pm.sample`, such as `tune`. They apply on the routes that run NUTS.
+        Other arguments of `pm.sample`, such as `tune`. They apply where it runs, and
+        `target_accept` and `initvals` apply to HMC too.
 
     Returns
     -------

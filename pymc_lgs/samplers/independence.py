@@ -19,6 +19,7 @@ from pymc_lgs.samplers.weights import effective_size, tail_index
 __all__ = ["Chains", "find_mode", "integrate", "sample"]
 
 _WARMUP = 15
+_USUAL_NODES = 300
 _LEAST_CANDIDATES = 2000  # fewer would leave the checks blind
 _LARGEST_LOG_DENSITY = 1e11  # beyond it, rounding hides the shape
 _INTERPOLATION_SHARE = 0.25  # of the Monte Carlo error
@@ -101,6 +102,13 @@ def sample(
         failed_mass,
         interpolation_error,
     )
+
+
+def seconds(target: Target, count: int) -> float:
+    """Predict the time that evaluations take, for `count` draws of a density without surprises."""
+    if worth_interpolating(target):
+        return _USUAL_NODES * target.cost
+    return (1.3 * max(count, _LEAST_CANDIDATES) + 1800 + 600 * len(target.start)) * target.cost
 
 
 def integrate(

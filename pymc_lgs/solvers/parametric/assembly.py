@@ -55,7 +55,7 @@ class Assembly:
     def _adjoint(self) -> Array | sparse.csr_array:
         shares = np.where(np.arange(self._values.shape[0]) < self._nodes, -0.5, -1.0)
         adjoint = self._values.T * shares
-        return adjoint.tocsr() if sparse.issparse(adjoint) else adjoint
+        return adjoint if isinstance(adjoint, np.ndarray) else adjoint.tocsr()
 
 
 def rounding_error(magnitudes: Array, squares: Array) -> Array:

@@ -43,7 +43,7 @@ class Batched(FastRoute):
         self.fewest = int(np.clip(2**21 / self.floats, 1, 16 if plan.levels else 2))
         self.cost = plan.cost + self._assembly.cost
         self.cost += sum(direct_cost(block, plan.size) for block in direct)
-        self.gradient_cost = 3e-4 * len(direct) + 3 * self.cost
+        self.gradient_cost = 3e-4 * len(direct) + 2 * self.cost
         self.method = f"batched {'sparse' if plan.levels else 'dense'} Cholesky"
 
     def solve(self, coefficients: Array) -> Chunk:

@@ -48,7 +48,7 @@ class Nearby(Integrator):
         self.cost, self.gradient_cost, self.method = route.cost, route.gradient_cost, route.method
         plan = route.plan
         entries = sum(len(level.slots) for level in plan.levels)
-        self._solve_cost = _SECONDS_PER_ENTRY * (entries + terms.table.size)
+        self._solve_cost = _SECONDS_PER_ENTRY * (entries + 3 * terms.table.size)
         self._solve_cost += 3e-11 * len(plan.tail) ** 2 + 5e-9 * plan.size
 
     @property

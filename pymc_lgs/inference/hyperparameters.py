@@ -1,0 +1,117 @@
+"""The two samplers of the marginal density, with what each reports to the user."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_lgs.analysis.start import starting_point
+from pymc_lgs.arrays import Array
+from pymc_lgs.errors import quoted
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from pymc_lgs.samplers import hamiltonian, independence
+from pymc_lgs.samplers.approach import approach
+
+_LONGEST_AUTOCORRELATION = 12
+_CALLER = 6  # the stack level of whoever called `sample`
+
+
+class Hyperparameters(NamedTuple):
+    """Chains of ``theta``, their sample statistics, and attributes for the posterior."""
+
+    theta: Array
+    stats: dict[str, Array]
+    attrs: dict[str, Any]
+
+
+class Samplers:
+    """Draws a marginal's ``theta``. `settings` are the arguments of `pm.sample`."""
+
+    def __init__(
+        self, marginal: Marginal, rng: np.random.Generator, settings: dict[str, Any]
+    ) -> None:
+        self._marginal, self._rng = marginal, rng
+        self._settings = settings | (settings.get("nuts") or {})
+        self._draws, self._chains = settings["draws"], settings["chains"]
+
+    @cached_property
+    def gradient(self) -> MarginalGradient:
+        """The marginal density with its gradient. Raises `UntraceableError` if it has none."""
+        return MarginalGradient(self._marginal)
+
+    def independence_seconds(self) -> float:
+        """Predict the time of `by_independence`."""
+        return independence.seconds(self._marginal.target, self._draws * self._chains)
+
+    def hamiltonian_seconds(self) -> float:
+        """Predict the time of `by_hamiltonian`."""
+        return hamiltonian.seconds(self.gradient.cost, self._draws, self._chains)
+
+    def by_independence(self, progress: Callable[[float], None]) -> Hyperparameters:
+        """Draw by independent proposals, or raise `SamplerFailed`."""
+        run = self._marginal.sample(self._draws, self._chains, self._rng, progress)
+        if run.failed_mass > 1e-3:
+            warnings.warn(
+                "The model's density cannot be evaluated just beyond some draws of "
+                f"{self._names()}. As in PyMC, it counts as zero there.",
+                stacklevel=_CALLER,
+            )
+        stats = {
+            "lp": run.log_density,
+            "accepted": run.accepted,
+            "diverging": np.zeros_like(run.accepted),
+        }
+        attrs = {
+            "route": "independence",
+            "interpolation_error": run.interpolation_error or 0.0,
+            "tuning_steps": 0,
+        }
+        return Hyperparameters(run.theta, stats, attrs)
+
+    def by_hamiltonian(self, progress: Callable[[float], None]) -> Hyperparameters:
+        """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
+        gradient, rng, chains = self.gradient, self._rng, self._chains
+        count = hamiltonian.walker_count(gradient.cost, self._draws, chains)
+        arrival = approach(gradient, self._starts().repeat(count // chains, axis=0), rng)
+        last = arrival.states[-1]
+        self._marginal.settle(last.points[last.log_density.argsort()[count // 2]])
+        target_accept = self._settings.get("target_accept", 0.8)
+        run = hamiltonian.Sampler(gradient, arrival, rng, target_accept).sample(
+            self._draws, chains, progress
+        )
+        if divergences := int(run.stats["diverging"].sum()):
+            warnings.warn(
+                f"There were {divergences} divergences after tuning, so the draws of "
+                f"{self._names()} may be biased. Increase `target_accept` or reparameterize.",
+                stacklevel=_CALLER,
+            )
+        if (slow := ~(run.autocorrelation_times < _LONGEST_AUTOCORRELATION)).any():
+            warnings.warn(
+                f"Independent runs disagree about {self._names(slow)}. The posterior may have a "
+                "funnel or several modes, and the draws may not give each part its due weight.",
+                stacklevel=_CALLER,
+            )
+        attrs = {"route": "marginal HMC", "tuning_steps": run.tuning_steps, "walkers": count}
+        return Hyperparameters(run.theta, run.stats, attrs)
+
+    def _starts(self) -> Array:
+        """Return a starting point for each chain."""
+        conditional, initvals = self._marginal.conditional, self._settings.get("initvals")
+        if initvals is None:
+            return np.tile(conditional.start, (self._chains, 1))
+        each = [initvals] * self._chains if isinstance(initvals, dict) else initvals
+        if len(each) != self._chains:
+            raise ValueError(f"`initvals` has {len(each)} entries for {self._chains} chains.")
+        traced, variables = conditional.traced, conditional.hyperparameters
+        return np.array([starting_point(traced, variables, own) for own in each])
+
+    def _names(self, marked: Array | None = None) -> str:
+        """Name the hyperparameters, or those that have a marked coordinate."""
+        conditional = self._marginal.conditional
+        marks = conditional.unpack(
+            np.ones((1, len(conditional.start))) if marked is None else marked[None]
+        )
+        return quoted(v.rv.name for v, own in zip(conditional.hyperparameters, marks) if own.any())

@@ -1,0 +1,93 @@
+"""Predict whether NUTS on the original model would give effective draws sooner than we do.
+
+Integrating can cost the cube of the block's size where one gradient of the original costs its
+square. That pays only if the original is hard for NUTS. The predictions come from counts of
+operations and never from a clock, so a seed fixes the route.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_lgs.analysis.conditional import Conditional, side_by_side, total
+from pymc_lgs.arrays import Array
+from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.gradient import gradients
+from pymc_lgs.graph.linalg import MatMul
+from pymc_lgs.graph.node import Node, UntraceableError, literal, ordered
+from pymc_lgs.inference.hyperparameters import Samplers
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.samplers.approach import FEWEST_GRADIENTS, approach
+from pymc_lgs.samplers.target import SamplerFailed
+
+# Fitted to nutpie with a warm compile cache, on models that it finds easy.
+_SETUP_SECONDS = 0.9
+_TUNING, _STEPS, _PARALLEL_CHAINS = 400, 7, 2
+_SECONDS_PER_GRADIENT = 4e-6
+_SECONDS_PER_ELEMENT = 6e-10
+_SECONDS_PER_PRODUCT = 2.6e-10
+_WORTH_OF_A_DRAW = 1.8  # in ours: NUTS is antithetic on an easy model
+
+_PILOT_WALKERS = 4
+_PILOT_SHARE = 0.3
+_HARMLESS_INFLATION = 3.0
+_USUAL_SLOWDOWN, _WORST_SLOWDOWN = 5.0, 60.0
+
+
+def nuts_is_faster(
+    marginal: Marginal,
+    samplers: Samplers,
+    seconds: float,
+    rng: np.random.Generator,
+    settings: dict[str, Any],
+) -> bool:
+    """Whether `pm.sample` should beat a sampler of the marginal that takes `seconds`."""
+    conditional, chains, draws = marginal.conditional, settings["chains"], settings["draws"]
+    if conditional.discrete.any():
+        return False
+    rounds = -(-chains // _PARALLEL_CHAINS) * (_TUNING + draws) * _STEPS
+    at_best = _SETUP_SECONDS + rounds * _gradient_seconds(conditional)
+    ours = seconds + marginal.integrator.draw_cost * chains * draws
+    handicap = _WORTH_OF_A_DRAW * ours / at_best
+    if not 1 < handicap < _WORST_SLOWDOWN or not conditional.latents:
+        return handicap > 1
+    try:
+        gradient = samplers.gradient
+        if _PILOT_WALKERS * FEWEST_GRADIENTS * gradient.cost > _PILOT_SHARE * at_best:
+            return handicap > _USUAL_SLOWDOWN
+        theta = approach(gradient, np.tile(conditional.start, (_PILOT_WALKERS, 1)), rng).points
+        return not _inflation(marginal, theta, rng) / _HARMLESS_INFLATION - 1 > handicap
+    except (SamplerFailed, UntraceableError):
+        return handicap > _USUAL_SLOWDOWN
+
+
+def _gradient_seconds(conditional: Conditional) -> float:
+    """Predict the time of one compiled gradient of the original model."""
+    nodes = ordered([t.node for t in conditional.terms], lambda n: n.inputs if n.sources else ())
+    return _SECONDS_PER_GRADIENT + sum(map(_node_seconds, nodes))
+
+
+def _node_seconds(node: Node) -> float:
+    if not (node.sources and node.inputs):
+        return 0.0
+    products = node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
+    return _SECONDS_PER_ELEMENT * node.op.work(node) + _SECONDS_PER_PRODUCT * products
+
+
+def _inflation(marginal: Marginal, theta: Array, rng: np.random.Generator) -> float:
+    """Return how far the variables' variances exceed their variances given all the others.
+
+    A funnel or a ridge makes that large, and slows NUTS roughly in proportion.
+    """
+    conditional = marginal.conditional
+    z = marginal.integrator.draw(conditional.coefficients(theta), np.full(len(theta), 2), rng)
+    theta = theta.repeat(2, axis=0)
+    latents = conditional.latent_values(theta, z)
+    inputs = [v.input for v in (*conditional.hyperparameters, *conditional.latents)]
+    values = [*conditional.unpack(theta), *(latents[v.input] for v in conditional.latents)]
+    density = total([term.node for term in conditional.terms])
+    slopes = Plan(gradients([(density, literal(1.0))], inputs, conditional.traced.tracer), inputs)
+    spread, force = (side_by_side(each, len(z)).var(axis=0) for each in (values, slopes(*values)))
+    of_theta, of_latents = np.split(spread * force, [theta.shape[1]])
+    # The few values of theta depend on each other, so only their median is more than noise.
+    return max(2 * _HARMLESS_INFLATION * np.median(of_theta), of_latents.max())

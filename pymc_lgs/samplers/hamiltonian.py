@@ -1,0 +1,197 @@
+"""Hamiltonian Monte Carlo for targets with too many coordinates for independent proposals.
+
+Tens of walkers share what they learn, so they are tuned in about a hundred iterations.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.samplers.approach import Arrival
+from pymc_lgs.samplers.walkers import Gradient, Walkers
+
+_FEWEST_WALKERS = 16
+_EFFICIENT_BATCHES = 32, 64
+_SECONDS_PER_CALL = 2.5e-4
+_USUAL_TUNING, _USUAL_STEPS = 60, 4.5
+_FIRST_WINDOW, _LAST_WINDOW = 12, 96
+_MOST_STEPS = 48
+_MOST_THINNING = 6
+_SHORTEST_WALK = 40
+_TURN = 1.8  # radians: a little over the quarter turn that makes a Gaussian forget its start
+
+
+@dataclass(frozen=True)
+class Run:
+    """Chains, each of which is several walkers' draws end to end.
+
+    Attributes
+    ----------
+    theta
+        The draws, ``(chains, draws, d)``.
+    stats
+        What PyMC records of each draw, by its names.
+    tuning_steps
+        The iterations that each walker made before its first draw.
+    autocorrelation_times
+        For each coordinate, the draws that count as one, from the spread of the walkers' means.
+    """
+
+    theta: Array
+    stats: dict[str, Array]
+    tuning_steps: int
+    autocorrelation_times: Array
+
+
+def walker_count(cost: float, draws: int, chains: int) -> int:
+    """Return the multiple of `chains` that balances Python's overhead against tuning each one.
+
+    `cost` is the seconds that one gradient takes within a batch.
+    """
+    balanced = np.sqrt(draws * chains * _SECONDS_PER_CALL / (_USUAL_TUNING * cost))
+    best = np.clip(balanced, *_EFFICIENT_BATCHES)
+    count = max(min(best, draws * chains / _SHORTEST_WALK), _FEWEST_WALKERS)
+    return chains * int(np.ceil(count / chains))
+
+
+def seconds(cost: float, draws: int, chains: int) -> float:
+    """Predict the time that a density without special difficulties takes."""
+    count = walker_count(cost, draws, chains)
+    iterations = _USUAL_TUNING + max(draws * chains / count, _SHORTEST_WALK)
+    return _USUAL_STEPS * iterations * (_SECONDS_PER_CALL + count * cost)
+
+
+class Sampler:
+    """Tunes walkers that have found the bulk of a density, and draws with them.
+
+    Parameters
+    ----------
+    gradient : callable
+        The density.
+    arrival : Arrival
+        What `approach` returned for it.
+    target_accept : float
+        The least mean acceptance rate to tune for.
+    """
+
+    def __init__(
+        self, gradient: Gradient, arrival: Arrival, rng: np.random.Generator, target_accept: float
+    ) -> None:
+        self._gradient, self._rng, self._target_accept = gradient, rng, target_accept
+        self._walkers, self._iterations = arrival.states[-1], len(arrival.states)
+        self._metric, self._size, self._time = arrival.metric, arrival.step_size, _TURN
+        self._steps = 1
+
+    @np.errstate(all="ignore")
+    def sample(self, draws: int, chains: int, progress: Callable[[float], None]) -> Run:
+        """Tune, and then draw. The number of walkers must be a multiple of `chains`."""
+        needed = -(-draws * chains // len(self._walkers.points))
+        length = max(needed, _SHORTEST_WALK)
+        thinning = self._tune(lambda done: progress(0.4 * done))
+        tuning_steps, states = self._iterations, []
+        for k in range(length):
+            diverging = np.any([self._step().diverging for _ in range(thinning)], axis=0)
+            states.append(self._walkers._replace(diverging=diverging, gradients=np.empty(0)))
+            progress(0.4 + 0.6 * (k + 1) / length)
+        walks = Walkers.stacked(states)
+
+        def chained(values: Array) -> Array:
+            # A short run takes the last few draws of every walker, and not all of one.
+            kept = values[-needed:].swapaxes(0, 1)
+            return kept.reshape(chains, -1, *values.shape[2:])[:, :draws]
+
+        stats = {
+            "lp": chained(walks.log_density),
+            "acceptance_rate": chained(walks.acceptance_rate),
+            "diverging": chained(walks.diverging),
+            "energy": chained(walks.energy),
+            "step_size": np.full((chains, draws), self._size),
+            "n_steps": np.full((chains, draws), self._steps * thinning),
+        }
+        tamed = _tamed(walks.points)
+        times = length * tamed.mean(axis=0).var(axis=0) / tamed.var(axis=(0, 1))
+        return Run(chained(walks.points), stats, tuning_steps, times)
+
+    def _step(self) -> Walkers:
+        # Varied lengths keep any coordinate from resonating, and small steps free a stuck walker.
+        jitter = 1.2 - self._rng.exponential(0.2, len(self._walkers.points)).clip(max=1.1)
+        self._walkers = self._walkers.moved(
+            self._gradient, self._metric, self._size * jitter, self._steps, self._rng
+        )
+        self._iterations += 1
+        return self._walkers
+
+    def _window(self, length: int) -> Walkers:
+        """Adapt the step size over some iterations, and return their history."""
+        states, sizes = [], []
+        for k in range(length):
+            # Each number of steps has its own best size, so the number settles first.
+            if k <= length // 3:
+                self._steps = int(np.clip(np.ceil(self._time / self._size - 0.3), 1, _MOST_STEPS))
+            states.append(state := self._step())
+            # A few hopeless trajectories, which the mean hides, mark a stiff tail.
+            hopeless = np.mean(state.acceptance_rate < 0.01)
+            miss = state.acceptance_rate.mean() - self._target_accept - 4 * hopeless
+            self._size *= np.exp(1.5 * max(miss, -0.5) / np.sqrt(1 + k))
+            if k >= length // 3:
+                # Nearer to half a turn, a draw mirrors the last one and the tails mix slowly.
+                self._size = min(self._size, 1.05 * self._time / self._steps)
+            sizes.append(self._size)
+        self._size = float(np.exp(np.log(sizes[length // 2 :]).mean()))
+        return Walkers.stacked(states)
+
+    def _tune(self, progress: Callable[[float], None]) -> int:
+        """Refit over ever longer windows, until the walkers forget their start well within one.
+
+        Returns the number of iterations to make for each draw.
+        """
+        length = _FIRST_WINDOW
+        while True:
+            history = self._window(length)
+            self._learn(history.take(np.arange(length // 4, length)))
+            progress(length / (length + 50))
+            tamed = _tamed(history.points)
+            forgetful = length > _FIRST_WINDOW and _memory(tamed, length // 4 + np.arange(3)) < 0.3
+            if forgetful or length == _LAST_WINDOW:
+                break
+            length *= 2
+        self._window(length // 2)
+        lags = range(1, _MOST_THINNING)
+        return next((k for k in lags if _memory(tamed, [k]) < 0.5), _MOST_THINNING)
+
+    def _learn(self, history: Walkers) -> None:
+        """Refit the metric and the length of a trajectory."""
+        size = history.points.shape[-1]
+        points, gradients = history.points.reshape(-1, size), history.gradients.reshape(-1, size)
+        self._metric = self._metric.refit(points, gradients, self._rng)
+        white = self._metric.whiten(points - points.mean(axis=0))
+        deviations = np.abs(np.hstack([white, white @ self._metric.axes])).mean(axis=0)
+        self._time = _TURN * np.sqrt(np.pi / 2) * deviations.max()
+        self._restart_strays(history)
+
+    def _restart_strays(self, history: Walkers) -> None:
+        """Move the walkers that are stuck, or in a mode without mass, to where others are."""
+        # Laplace's estimate, with each coordinate's width read from the size of its gradient.
+        log_mass = history.log_density.mean(axis=0)
+        log_mass -= np.log(np.abs(history.gradients).mean(axis=0) + 1e-300).sum(axis=1)
+        margin = 15 + 3 * np.sqrt(history.points.shape[-1])
+        stray = log_mass < np.quantile(log_mass, 0.75) - margin
+        stray |= history.acceptance_rate.mean(axis=0) < 0.02
+        if not stray.all():
+            others = self._rng.choice(np.flatnonzero(~stray), len(stray))
+            self._walkers = self._walkers.take(np.where(stray, others, np.arange(len(stray))))
+
+
+def _tamed(walks: Array) -> Array:
+    """Compress the tails of each coordinate, so that one long excursion does not dominate."""
+    sample = walks[:: -(-len(walks) // 4)].reshape(-1, walks.shape[-1])
+    low, middle, high = np.quantile(sample, [0.16, 0.5, 0.84], axis=0)
+    return np.arcsinh((walks - middle) / (high - low) * 2)
+
+
+def _memory(walks: Array, lags: Iterable[int]) -> float:
+    """Return the slowest coordinate's mean autocorrelation at `lags`, about all walkers' mean."""
+    jumps = np.mean([((walks[k:] - walks[:-k]) ** 2).mean(axis=(0, 1)) for k in lags], axis=0)
+    return float(1 - (jumps / (2 * walks.var(axis=(0, 1)))).min())

@@ -1,0 +1,156 @@
+"""Sampling with tens of hyperparameters, and the choice to leave a model to PyMC."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytensor
+import pytest
+import xarray as xr
+from scipy import stats
+
+import pymc_lgs as lgs
+from benchmarks import awkward, models
+from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.report import examine
+from pymc_lgs.inference import routes
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from tests.inference.test_sample import QUIET, assert_mean, quadrature
+
+Y = np.random.default_rng(0).normal(size=(60, 12))
+
+
+def scales(groups=60, unit=1.0):
+    with pm.Model() as model:
+        s = pm.HalfNormal("s", unit, shape=(groups, 1))
+        pm.Normal("y", pm.Normal("z", 0, unit, shape=(groups, 1)), s, observed=unit * Y[:groups])
+    return model
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("groups", "unit", "route"),
+    [(16, 1, "independence"), *((60, unit, "marginal HMC") for unit in (1e-6, 1, 1e5))],
+)
+def test_a_scale_for_each_group(groups, unit, route):
+    draws = lgs.sample(model=scales(groups, unit), **QUIET).posterior
+    assert draws.attrs["route"] == route
+    s = np.arange(0.05, 5, 0.04)
+    for k in range(0, groups, 8):
+        _, *means = quadrature(
+            s, -(s**2) / 2, lambda s: 1 + s**2 * np.eye(12), Y[k], lambda s: np.ones(12)
+        )
+        assert_mean(draws.s[..., k, 0] / unit, means[0])
+        assert_mean(draws.z[..., k, 0] / unit, means[1])
+
+
+def test_a_horseshoe_against_importance_sampling_from_its_prior():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(3, 24)), np.array([2.5, -0.4, 1.1])
+    with pm.Model() as model:
+        sds = pm.HalfCauchy("tau", 0.05) * pm.HalfCauchy("local", 1, shape=24)
+        pm.Normal("y", X @ (sds * pm.Normal("z", shape=24)), 0.7, observed=y)
+    draws = lgs.sample(model=model, **QUIET).posterior
+    assert draws.attrs["route"] == "marginal HMC"
+
+    prior = stats.halfcauchy.rvs(size=(400_000, 25), random_state=rng) * [0.05, *[1] * 24]
+    variances = (prior[:, :1] * prior[:, 1:]) ** 2
+    cov = (variances @ (X[:, None] * X).reshape(9, 24).T).reshape(-1, 3, 3) + 0.49 * np.eye(3)
+    weights = np.exp(-np.linalg.solve(cov, y) @ y / 2) / np.sqrt(np.linalg.det(cov))
+    expected = np.average(np.log(prior), axis=0, weights=weights)
+    assert_mean(np.log(draws.tau), expected[0])
+    for k in range(24):
+        assert_mean(np.log(draws.local[..., k]), expected[1 + k])
+
+
+SMALL = {
+    "horseshoe": lambda: models.horseshoe(20, 8),
+    "wide": lambda: awkward.relevance(12, 120),
+    "correlations": lambda: awkward.many_correlations(4, 6, 5),
+    "noise by row": lambda: awkward.heteroscedastic(200, 4, 3),
+    "volatility": lambda: awkward.volatile_level(30),
+    "mixture": lambda: awkward.mixture_beside_a_line(50),
+    "kernel": lambda: models.gaussian_process(30),
+    "kernel by hand": lambda: models.gaussian_process(30, marginal=True),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_the_gradient_is_the_slope_of_the_density(name):
+    analysis, traced = examine(SMALL[name]())
+    marginal, rng = Marginal(Conditional(traced, analysis.gaussian)), np.random.default_rng(0)
+    start = marginal.conditional.start
+    theta, step = start + 0.3 * rng.normal(size=(3, len(start))), rng.normal(size=len(start)) / 1e4
+    values, gradients = MarginalGradient(marginal)(theta)
+    np.testing.assert_allclose(values, marginal.log_density(theta), rtol=1e-10)
+    rise = (marginal.log_density(theta + step) - marginal.log_density(theta - step)) / 2
+    np.testing.assert_allclose(gradients @ step, rise, rtol=1e-4)
+
+
+def test_arguments_and_statistics():
+    model = scales()
+    first, second = (lgs.sample(30, chains=3, tune=5, model=model, **QUIET) for _ in "12")
+    xr.testing.assert_equal(first, second)
+    assert first.posterior.s.shape == (3, 30, 60, 1)
+    assert first.sample_stats.energy.shape == (3, 30) and np.isfinite(az.bfmi(first).energy).all()
+    for careful in ({"target_accept": 0.97}, {"nuts": {"target_accept": 0.97}}):
+        found = lgs.sample(30, model=model, **careful, **QUIET).sample_stats
+        assert found.acceptance_rate.mean() > 0.95 > first.sample_stats.acceptance_rate.mean()
+    with pytest.raises(ValueError, match="initvals"):
+        lgs.sample(model=model, initvals=[{}] * 3)
+
+
+def with_two_modes():
+    with scales() as model:
+        pm.Normal("square", pm.Normal("root", 0, 5) ** 2, 0.5, observed=9.0)
+    return model
+
+
+def test_separate_modes_are_reported_by_name():
+    with pytest.warns(UserWarning, match="disagree about 'root'\\.") as caught:
+        draws = lgs.sample(100, model=with_two_modes(), **QUIET).posterior
+    assert caught[0].filename == __file__
+    assert draws.root.min() < -2 and draws.root.max() > 2
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_initvals_choose_the_mode():
+    draws = lgs.sample(100, model=with_two_modes(), initvals={"root": -3.0}, **QUIET).posterior
+    assert draws.root.max() < -2
+
+
+def test_divergences_are_reported():
+    with scales() as model:
+        pm.Potential("wall", pm.math.switch(model["s"][0, 0] < 1.0, 0, -np.inf))
+    with pytest.warns(UserWarning) as caught:
+        idata = lgs.sample(100, model=model, initvals={"s": np.full((60, 1), 0.5)}, **QUIET)
+    assert "divergences" in str(caught[0].message)
+    assert idata.sample_stats.diverging.any() and idata.posterior.s[..., 0, 0].max() < 1
+
+
+def scales_from_a_scan():
+    with pm.Model() as model:
+        s = pytensor.scan(
+            lambda x, last: x + last / 2,
+            pm.HalfNormal("x", shape=60),
+            np.float64(0),
+            return_updates=False,
+        )
+        pm.Normal("y", pm.Normal("z", shape=(60, 1)), s[:, None], observed=Y)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "integrates"),
+    [
+        pytest.param(lambda: awkward.relevance(1000, 150), False, id="costly and easy for NUTS"),
+        pytest.param(lambda: models.horseshoe(100, 150), True, id="costly and hard for NUTS"),
+        pytest.param(lambda: awkward.heteroscedastic(3000, 40, 30), False, id="noise by row"),
+        pytest.param(awkward.spike_and_slab, False, id="many indicators"),
+        pytest.param(scales_from_a_scan, False, id="no gradient"),
+    ],
+)
+def test_pymc_gets_the_models_that_it_samples_faster(build, integrates, monkeypatch):
+    monkeypatch.setattr(routes, "_completed", lambda *arguments: "ours")
+    monkeypatch.setattr(pm, "sample", lambda **settings: "PyMC's")
+    assert lgs.sample(model=build(), **QUIET) == ("ours" if integrates else "PyMC's")
