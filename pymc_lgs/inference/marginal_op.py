@@ -1,6 +1,8 @@
 """The integral over the latents as a PyTensor operation."""
 
 import secrets
+from hashlib import sha256
+from importlib.metadata import version
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +16,8 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric import program
+from pymc_lgs.solvers.parametric.fast import TOLERANCE
 from pymc_lgs.solvers.parametric.integrator import Integrator
 
 _INTEGRATORS: WeakValueDictionary[int, Integrator] = WeakValueDictionary()
@@ -22,8 +26,15 @@ _SCALAR = numba.types.Array(numba.float64, 0, "C")
 
 def log_normalizer(integrator: Integrator, coefficients: Any) -> Any:
     """Return the log integral as a function of a PyTensor vector of coefficients."""
-    op = LogNormalizer(integrator, secrets.randbits(62))
-    return op(pytensor.shared(np.int64(op.key)), coefficients)[0]
+    if arrays := integrator.program():
+        # Equal programs stand for equal integrals, and so may share a key and compiled code.
+        key = int.from_bytes(sha256(b"".join(a.tobytes() for a in arrays)).digest()[:7])
+        variable = pt.constant(np.int64(key))
+    else:
+        # A shared key keeps the code cached, though nutpie takes longer to set it up.
+        key, arrays = secrets.randbits(62), program.NO_PROGRAM
+        variable = pytensor.shared(np.int64(key))
+    return LogNormalizer(integrator, key)(variable, coefficients, *map(pt.constant, arrays))[0]
 
 
 def _compute(key: Array, coefficients: Array) -> tuple[Array, Array]:
@@ -35,10 +46,10 @@ def _compute(key: Array, coefficients: Array) -> tuple[Array, Array]:
 
 
 class LogNormalizer(Op):
-    """Maps a key and a vector of coefficients to the log integral and its gradient.
+    """Maps a key, coefficients and a `Program` to the log integral and its gradient.
 
-    Compiled code finds the integrator by its key at run time. It then holds no data, so PyTensor
-    can cache it.
+    Compiled code runs the program. Where that is absent or has lost digits, it calls back to the
+    integrator that has the key.
     """
 
     def __init__(self, integrator: Integrator, key: int) -> None:
@@ -47,31 +58,39 @@ class LogNormalizer(Op):
     def __reduce__(self) -> tuple:
         return LogNormalizer, (self.integrator, self.key)
 
-    def make_node(self, key: Any, coefficients: Any) -> Apply:
+    def make_node(self, key: Any, coefficients: Any, *arrays: Any) -> Apply:
         """Declare the two outputs."""
-        return Apply(self, [key, coefficients], [pt.dscalar(), coefficients.type()])
+        return Apply(self, [key, coefficients, *arrays], [pt.dscalar(), coefficients.type()])
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         """Compute both outputs."""
-        outputs[0][0], outputs[1][0] = _compute(*inputs)
+        outputs[0][0], outputs[1][0] = _compute(*inputs[:2])
 
     def pullback(self, inputs: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
         """Use the second output. Second derivatives are not available."""
-        if not isinstance(cotangents[1].type, DisconnectedType):
-            return [DisconnectedType()(), grad_not_implemented(self, 1, inputs[1])]
-        return [DisconnectedType()(), cotangents[0] * outputs[1]]
+        derivatives = [DisconnectedType()() for _ in inputs]
+        if isinstance(cotangents[1].type, DisconnectedType):
+            derivatives[1] = cotangents[0] * outputs[1]
+        else:
+            derivatives[1] = grad_not_implemented(self, 1, inputs[1])
+        return derivatives
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        """Nothing is differentiable in the key."""
-        return [[False, False], [True, True]]
+        """Only the coefficients have derivatives."""
+        return [[k == 1] * 2 for k in range(len(node.inputs))]
 
 
 @register_funcify_and_cache_key(LogNormalizer)
 def _(op: LogNormalizer, **kwargs: Any) -> tuple[Any, str]:
+    run = numba.njit(program.run, error_model="numpy")
+
     @numba.njit
-    def call_back(key: Array, coefficients: Array) -> tuple[Array, Array]:
+    def integrate(key: Array, coefficients: Array, *arrays: Array) -> tuple[Array, Array]:
+        found, error, slopes = run(coefficients, *arrays)
+        if np.isfinite(found) and error < TOLERANCE:
+            return np.array(found), slopes
         with numba.objmode(value=_SCALAR, gradient="float64[::1]"):
             value, gradient = _compute(key, coefficients)
         return value, gradient
 
-    return call_back, "pymc_lgs_log_normalizer"
+    return integrate, f"pymc_lgs_log_normalizer_{version('pymc-lgs')}"

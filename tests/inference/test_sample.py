@@ -188,6 +188,22 @@ def test_the_marginal_model_samples(sampler, schools_answer):
 
 
 @pytest.mark.slow
+def test_the_compiled_marginal_density_keeps_its_digits_and_its_data():
+    def marginal(y):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("z", shape=8), pm.HalfFlat("s"), observed=y)
+        return lgs.marginalize(model)
+
+    models = [marginal(y) for y in (EFFECT, ERROR)]
+    for model, y in zip(models, (EFFECT, ERROR)):
+        density = model.compile_logp(jacobian=False, mode="NUMBA")
+        # The second scale is too small for the scalar program, which hands it back.
+        for s in (2.0, 1e-9):
+            expected = stats.norm(0, np.hypot(1, s)).logpdf(y).sum()
+            assert density({"s_log__": np.log(s)}) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_find_map_on_the_marginal_model_is_reml():
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("m"), pm.HalfFlat("s"), observed=EFFECT)

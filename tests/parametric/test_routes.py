@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from pymc_lgs.solvers.parametric import chunks, gram
+from pymc_lgs.solvers.parametric import chunks, gram, program
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.pointwise import Pointwise
 from tests.parametric import families, oracle
@@ -68,6 +68,18 @@ def test_gradient(case, route):
         assert values[-1] == pytest.approx(value, abs=1e-7)
         assert gradients[-1] @ direction == pytest.approx(slope, rel=1e-6, abs=1e-7)
         assert not gradients[:, 0].any()
+
+
+@pytest.mark.parametrize("name", ["ridge", "horseshoe", "noise by row", "crossed", "lattice"])
+def test_the_scalar_program(name):
+    case = CASES[name]()
+    point, other = case.points(2)
+    value, error, gradient = program.run(point, *integrator(*case).program())
+    assert value == pytest.approx(oracle.answer(case.family, point).log_normalizer, abs=1e-7)
+    assert 0 < error < 1e-7
+    assert gradient @ (other - point) / 10 == pytest.approx(
+        oracle.slope(case.family, point, (other - point) / 10, 1e-2), rel=1e-6, abs=1e-7
+    )
 
 
 def test_draws_follow_their_own_row(case, route):

@@ -10,6 +10,7 @@ from pymc_lgs.solvers.parametric.elimination import Plan
 from pymc_lgs.solvers.parametric.factor import Factor
 from pymc_lgs.solvers.parametric.family import FamilyBlock
 from pymc_lgs.solvers.parametric.fast import Chunk, FastRoute
+from pymc_lgs.solvers.parametric.program import Program, program
 from pymc_lgs.solvers.parametric.reduction import Terms, direct_cost
 from pymc_lgs.solvers.parametric.rows import forms_of
 
@@ -29,6 +30,7 @@ class Batched(FastRoute):
 
     def __init__(self, terms: Terms, plan: Plan, direct: list[FamilyBlock]) -> None:
         self.plan, self.size, self._nodes = plan, plan.size, plan.size + 1
+        self._terms = terms
         self._assembly = Assembly(terms, plan.slots, plan.slot_count, self._nodes)
         self._direct = [
             (block, [DenseForm(form, self._nodes) for form in forms_of(block)]) for block in direct
@@ -67,6 +69,10 @@ class Batched(FastRoute):
                 covariance = root[:, :-1] @ root[:, :-1].T
                 add_block_gradient(gradient, block, point, own, covariance.__rmatmul__, root[:, -1])
         return factor.log_normalizer, rounding_error(magnitudes, moments[: self._nodes]), gradients
+
+    def program(self) -> Program | None:
+        """Return `gradient` in a form for compiled code, if it is small enough for that to pay."""
+        return None if self._direct else program(self._terms, self.plan)
 
     def factor(self, coefficients: Array) -> tuple[Factor, Array, list[list[Array]]]:
         """Return a chunk's factor, its diagonal's magnitudes and its direct blocks' matrices."""

@@ -5,6 +5,7 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.solvers.parametric.basis import Basis
 from pymc_lgs.solvers.parametric.integrator import Integrator
+from pymc_lgs.solvers.parametric.program import Program
 
 
 class Guarded(Integrator):
@@ -31,6 +32,11 @@ class Guarded(Integrator):
         """Return what the fast route alone gives, and its estimated errors."""
         values, errors = self.fast.estimate(coefficients)
         return values + self._log_jacobian, errors
+
+    def program(self) -> Program | None:
+        """Return `gradient` in a form for compiled code, if it is small enough for that to pay."""
+        found = self.fast.program()
+        return found and found._replace(offset=np.array(self._log_jacobian))
 
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""

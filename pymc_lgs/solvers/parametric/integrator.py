@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers.parametric.program import Program
 
 
 class Integrator(ABC):
@@ -40,6 +41,10 @@ class Integrator(ABC):
     def estimate(self, coefficients: Array) -> tuple[Array, Array]:
         """Return quick log normalisers, and the rounding error that each may have."""
         return self.log_normalizer(coefficients), np.zeros(len(coefficients))
+
+    def program(self) -> Program | None:
+        """Return `gradient` in a form for compiled code, if it is small enough for that to pay."""
+        return None
 
     @abstractmethod
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:

@@ -20,6 +20,7 @@ from pymc_lgs.solvers.parametric.factor import Factor
 from pymc_lgs.solvers.parametric.gram import Gram
 from pymc_lgs.solvers.parametric.guarded import redraw_missing
 from pymc_lgs.solvers.parametric.integrator import Integrator
+from pymc_lgs.solvers.parametric.program import Program
 from pymc_lgs.solvers.parametric.reduction import Terms
 from pymc_lgs.solvers.parametric.reweighting import Reweighting, reweighting
 
@@ -67,6 +68,10 @@ class Nearby(Integrator):
     def gradient(self, coefficients: Array) -> tuple[Array, Array]:
         """Return the log normaliser and its gradient for each row of `coefficients`."""
         return self._route.gradient(coefficients)
+
+    def program(self) -> Program | None:
+        """Return `gradient` in a form for compiled code, if it is small enough for that to pay."""
+        return self._route.program()
 
     def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
         """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
