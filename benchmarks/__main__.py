@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import exact, harness, models, sampling, series, small, spellings, workflow  # noqa: F401
+from benchmarks import exact, extras, harness, models, sampling, series, small, spellings, workflow  # noqa: F401
 
 COLUMNS = ["Work", "First call", "Later", "Peak MB", "Peer", "Its time", "Ratio", "Agree"]
 
@@ -24,7 +24,7 @@ def cells(result):
     return [
         duration(result["first"]),
         duration(result["later"]) + sizes[0],
-        "" if result["megabytes"] is None else f"{result['megabytes']:.0f}",
+        " / ".join(f"{size / 1e6:.0f}" for size in result["bytes"]),
         result["peer"],
         duration(result["peer_seconds"]) + sizes[1],
         f"{result['ratio']:,.0f}" if result["ratio"] >= 10 else f"{result['ratio']:.2g}",
@@ -33,7 +33,7 @@ def cells(result):
 
 
 def report(group, text):
-    """Print a group's table, and return whether every row ran and agreed."""
+    """Print a group's table, and return its results."""
     print(f"\n### {group}\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     results = []
     for name in (name for name in harness.CASES[group] if text in name):
@@ -41,9 +41,7 @@ def report(group, text):
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         results.append(json.loads(output.splitlines()[-1]))
         print(f"| {' | '.join([name, *cells(results[-1])])} |", flush=True)
-    if group == "scales" and results:
-        print(f"\nGeometric mean: {statistics.geometric_mean(r['ratio'] for r in results):.0f}")
-    return all(result["agree"] is not False for result in results)
+    return results
 
 
 def main():
@@ -54,8 +52,13 @@ def main():
     parser.add_argument("--row", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.row:
-        agreed = [report(group, options.k) for group in options.groups or harness.CASES]
-        sys.exit(not all(agreed))
+        results = {group: report(group, options.k) for group in options.groups or harness.CASES}
+        if not options.k and results.keys() >= set(sampling.HEADLINE):
+            ratios = [row["ratio"] for group in sampling.HEADLINE for row in results[group]]
+            print(
+                f"\nGeometric mean of {sampling.HEADLINE}: {statistics.geometric_mean(ratios):.0f}"
+            )
+        sys.exit(any(row["agree"] is False for rows in results.values() for row in rows))
     logging.disable(logging.ERROR)
     if options.models:
         replacements = runpy.run_path(options.models)

@@ -20,14 +20,6 @@ def relevance(rows=2000, columns=80):
     return model
 
 
-def shared_scale(rows=3000, columns=1000):
-    X, y = regression_data(rows, columns)
-    with pm.Model() as model:
-        beta = pm.Normal("beta", 0, pm.HalfNormal("tau"), shape=columns)
-        pm.Normal("y", X @ beta + pm.Normal("intercept"), pm.HalfNormal("sigma"), observed=y)
-    return model
-
-
 def heteroscedastic(rows=5000, columns=10, noisy=5):
     X, y = regression_data(rows, columns)
     y = generator().normal(y, np.exp(0.3 * X[:, 0]))

@@ -63,10 +63,12 @@ def run(race):
         theirs_seconds, theirs = (cold, theirs) if cold > 40 else warm(peer)
         rivals.append((race.worth(theirs) / theirs_seconds, name, theirs_seconds, theirs))
     rate, name, theirs_seconds, theirs = max(rivals, key=lambda rival: rival[0])
+    # A sampler's chains allocate outside Python's view.
+    traced = [race.ours, race.peers[name]] if race.worth(theirs) == 1 else [race.ours]
     return {
         "first": first,
         "later": seconds,
-        "megabytes": peak_bytes(race.ours) / 1e6 if seconds < 4 else None,
+        "bytes": [peak_bytes(call) for call in traced],
         "peer": name,
         "peer_seconds": theirs_seconds,
         "ratio": race.worth(ours) / seconds / rate,

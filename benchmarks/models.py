@@ -30,6 +30,15 @@ def regression(rows=10_000, columns=50, known=False, product=np.matmul, weighted
     return model
 
 
+def marginal_regression(rows, columns):
+    """`regression` with its coefficients integrated by hand."""
+    X, y = regression_data(rows, columns)
+    with pm.Model() as model:
+        noise = pm.HalfNormal("sigma") ** 2 * np.eye(rows)
+        pm.MvNormal("y", np.zeros(rows), 25 + 4 * X @ X.T + noise, observed=y)
+    return model
+
+
 def group_effects(name, count, truth, known=False, centred=False, mean=0.0):
     sd = scale(f"sd_{name}", truth, known)
     if centred:

@@ -8,10 +8,12 @@ import pandas as pd
 import pymc as pm
 
 import pymc_lgs as lgs
-from benchmarks import models
+from benchmarks import awkward, models
 from benchmarks.harness import Race, add
 
 SETTINGS = {"chains": 4, "random_seed": 1, "progressbar": False}
+BEST_FOR_NUTS = {"cores": 2, "blas_cores": 2, "compute_convergence_checks": False}
+HEADLINE = ["multilevel", "scales", "kernel"]
 INSTEVAL = Path(__file__).parents[2] / "shared/reference/published/insteval.csv"
 
 
@@ -40,9 +42,8 @@ def same_means(ours, theirs):
     return "peer unconverged" if worst_ess(theirs) < 400 else False
 
 
-def nuts(model, sampler):
-    options = {"cores": 2, "blas_cores": 2, "compute_convergence_checks": False}
-    return pm.sample(model=model, nuts_sampler=sampler, **options, **SETTINGS)
+def nuts(model, sampler, **options):
+    return pm.sample(model=model, nuts_sampler=sampler, **BEST_FOR_NUTS, **SETTINGS, **options)
 
 
 def against_nuts(group, name, build, for_peer=None, samplers=("nutpie", "pymc")):
@@ -50,7 +51,8 @@ def against_nuts(group, name, build, for_peer=None, samplers=("nutpie", "pymc"))
         model = build()
         theirs = for_peer() if for_peer else model
         peers = {sampler: partial(nuts, theirs, sampler) for sampler in samplers}
-        return Race(lambda: lgs.sample(model=model, **SETTINGS), peers, same_means, worst_ess)
+        ours = partial(lgs.sample, model=model, **BEST_FOR_NUTS, **SETTINGS)
+        return Race(ours, peers, same_means, worst_ess)
 
     add(group, name, setup)
 
@@ -61,27 +63,27 @@ def insteval():
 
 
 for name, build in {
-    "regression, 10,000 x 50": lambda: models.regression(),
     "eight schools": lambda: models.schools(),
     "eight schools, centred": lambda: models.schools(centred=True),
     "varying slopes, 85 groups": lambda: models.varying_slopes(),
     "varying slopes, centred": lambda: models.varying_slopes(centred=True),
     "correlated slopes": lambda: models.correlated_slopes(),
-    "crossed, 1,000 x 300": lambda: models.crossed(),
 }.items():
-    against_nuts("scales", name, build)
+    against_nuts("multilevel", name, build)
+against_nuts("scales", "regression, 10,000 x 50", lambda: models.regression())
+against_nuts("scales", "crossed, 1,000 x 300", lambda: models.crossed())
 # PyMC's own NUTS is left out of the two longest rows, to keep the group's time down.
 against_nuts(
     "scales", "local level, 2,000 steps", lambda: models.local_level(), samplers=["nutpie"]
 )
 against_nuts(
-    "scales",
+    "kernel",
     "GP, 200 points (marginalised by hand for the peer)",
     lambda: models.gaussian_process(),
     for_peer=lambda: models.gaussian_process(marginal=True),
     samplers=["nutpie"],
 )
-against_nuts("exact", "draws: regression, 10,000 x 50", lambda: models.regression(known=True))
+against_nuts("draws", "regression, 10,000 x 50, known noise", lambda: models.regression(known=True))
 
 for name, build in {
     "regression, 300 x 7": lambda: models.regression(300, 7),
@@ -92,20 +94,50 @@ for name, build in {
     "three crossed factors": lambda: models.crossed(9000, (500, 120, 12)),
     "three nested factors": lambda: models.crossed(9000, (1200, 120, 12), nested=True),
     "local level as a cumsum": lambda: models.local_level(700, spelling="cumsum"),
-    "Poisson, 30 groups": lambda: models.counts(),
 }.items():
     against_nuts("shapes", name, build, samplers=["nutpie"])
 
-for groups in (10, 40, 200):
-    build = partial(models.scale_per_group, groups)
-    against_nuts("many", f"a scale for each of {groups} groups", build, samplers=["nutpie"])
+for group, builds in {
+    "many": {
+        **{
+            f"a scale for each of {groups} groups": partial(models.scale_per_group, groups)
+            for groups in (10, 40, 200)
+        },
+        "60 noise scales, no pooling": partial(models.scale_per_group, 60, pooled=False),
+        "horseshoe, 100 x 50": models.horseshoe,
+        "one factor, 25 items": awkward.one_factor,
+        "100 Student-t groups": awkward.robust_groups,
+    },
+    "costly": {
+        "10 correlated effects": awkward.many_correlations,
+        "volatility around a level, 300 steps": awkward.volatile_level,
+        "basis GP, 100 functions": awkward.basis_gp,
+        "meta-analysis, 10,000 studies": awkward.meta_analysis,
+    },
+    "little": {
+        "lasso, 1,000 x 15": awkward.lasso,
+        "exponential decay": awkward.decay,
+        "logistic, 16 centred groups": awkward.centred_logistic,
+        "a mixture beside a line": awkward.mixture_beside_a_line,
+    },
+    "declined": {
+        "Poisson, 30 groups": models.counts,
+        "a scale for each of 80 columns": awkward.relevance,
+        "noise that depends on 5 columns": awkward.heteroscedastic,
+        "noise that depends on 30 columns": partial(awkward.heteroscedastic, 3000, 40, 30),
+    },
+}.items():
+    for name, build in builds.items():
+        against_nuts(group, name, build, samplers=["nutpie"])
+
+# On the model as written, nutpie takes more than three minutes.
 against_nuts(
-    "many",
-    "60 noise scales, no pooling",
-    lambda: models.scale_per_group(60, pooled=False),
+    "costly",
+    "regression, 100 x 5,000 (marginalised by hand for the peer)",
+    lambda: models.regression(100, 5000),
+    for_peer=lambda: models.marginal_regression(100, 5000),
     samplers=["nutpie"],
 )
-against_nuts("many", "horseshoe, 100 x 50", models.horseshoe, samplers=["nutpie"])
 
 if INSTEVAL.exists():
     against_nuts("long", "InstEval, 73,421 rows", insteval, samplers=["nutpie"])
