@@ -25,7 +25,16 @@ def is_repeated(values: Array) -> bool:
 def is_uniform(values: Any) -> bool:
     """Whether a number or an array holds a single value, however it is stored."""
     values = np.asarray(values)
-    return not values.size or is_repeated(values) or bool((values == values.flat[0]).all())
+    if not values.size or is_repeated(values):
+        return True
+    return bool(values.flat[-1] == values.flat[0] and (values == values.flat[0]).all())
+
+
+def is_same(one: Array, other: Array) -> bool:
+    """Whether two vectors are equal."""
+    if len(one) != len(other) or (one[:1] != other[:1]).any():
+        return False
+    return one is other or (is_repeated(one) and is_repeated(other)) or np.array_equal(one, other)
 
 
 def counting(count: int) -> Array:
@@ -69,3 +78,12 @@ def tally(totals: Array, indices: Array, values: Array | int = 1) -> None:
         totals[run] += values
     else:
         np.add.at(totals, indices, values)
+
+
+def groups(labels: Array) -> list[Array]:
+    """Return the positions of each distinct label in turn. Labels are not negative."""
+    # Narrow integers are sorted by radix, in linear time.
+    narrow = labels.astype(np.min_scalar_type(labels.max()))
+    order = np.argsort(narrow, kind="stable")
+    ranked = narrow[order]
+    return np.split(order, np.flatnonzero(ranked[1:] != ranked[:-1]) + 1)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.indices import counting, is_repeated, repeated
+from pymc_lgs.indices import counting, is_repeated, is_uniform, repeated
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.parametric.form import Entries
 from pymc_lgs.solvers.parametric.labels import distinct
@@ -47,6 +47,8 @@ def nonzero(entries: Entries) -> Entries:
 
 def copies(entries: Entries, counts: Array | int) -> Entries:
     """Return each entry as many times as `counts` says."""
+    if is_uniform(counts) and np.all(np.ravel(counts)[:1] == 1):
+        return entries
     total = counts * len(entries.row) if isinstance(counts, int) else int(counts.sum())
     require_memory(
         24 * total,

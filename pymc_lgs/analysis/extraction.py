@@ -1,11 +1,12 @@
 """From terms that are quadratic in the latents to a `Family` of Gaussian problems."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
+from pymc_lgs.analysis.arrangement import row_groups
 from pymc_lgs.analysis.coefficients import Coefficients
 from pymc_lgs.analysis.elimination import FillError, Substitution, eliminate
 from pymc_lgs.analysis.entries import coalesced, every, shifted
@@ -16,7 +17,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.scan import State
-from pymc_lgs.indices import counting, is_uniform, repeated
+from pymc_lgs.indices import counting, is_same, is_uniform, pick, repeated
 from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
 
@@ -68,7 +69,7 @@ class Extraction:
 
         total = Lowering(self._columns, self.table, rows=1, total=True)
         remainder = total.run((node, every(node.size, repeated(0, node.size))) for node in terms)
-        blocks = [self._block(group) for group in _grouped(total.products)]
+        blocks = [block for group in _grouped(total.products) for block in self._blocks(group)]
         for node in outputs:
             self.form(node)
 
@@ -93,25 +94,46 @@ class Extraction:
 
     def form(self, node: Node) -> Form:
         """Return the elements of an affine node in terms of the family's unknowns."""
-        lowering = Lowering(self._columns, self.table, node.size)
-        return self._rewritten(lowering.run([(node, every(node.size))]))
+        return self._rewritten(self._stacked([(node, counting(node.size))]))
+
+    def pieces(self, node: Node) -> list[tuple[Array, Form]]:
+        """Return `form` as sets of elements with a form for each, such as one for each response."""
+        pieces = self._in_pieces(node, counting(node.size))
+        return [(rows, self._rewritten(form)) for rows, form in pieces]
 
     def log_jacobian(self, coefficients: Array) -> float:
         """Return what the family adds to the terms for having other unknowns than the latents."""
         return float(self._volume.values_at(coefficients).sum())
 
-    def _block(self, products: list[Product]) -> FamilyBlock:
-        ends = np.cumsum([0, *(len(product.demand.row) for product in products)])
+    def _in_pieces(self, node: Node, elements: Array) -> list[tuple[Array, Form]]:
+        """Return the form of some elements, as sets of rows with a form for each."""
+        trial = Lowering(self._columns, self.table, len(elements), trial=True)
+        form = trial.run([(node, every(len(elements))._replace(column=elements))])
+        found, whole = row_groups(form), counting(len(elements))
+        if not (found or trial.provisional):
+            return [(whole, form)]
+        return [(rows, self._stacked([(node, pick(elements, rows))])) for rows in found or [whole]]
 
-        def side(factor: Callable[[Product], tuple[Node, Array]]) -> Form:
-            demands = [
-                (node, Entries(shifted(counting(b - a), a), elements, repeated(1.0, b - a)))
-                for (node, elements), a, b in zip(map(factor, products), ends, ends[1:])
-            ]
-            return Lowering(self._columns, self.table, int(ends[-1])).run(demands)
+    def _stacked(self, parts: Sequence[tuple[Node, Array]]) -> Form:
+        """Return the form of some elements of each node, one after another."""
+        ends = np.cumsum([0, *(len(elements) for _, elements in parts)])
+        demands = [
+            (node, Entries(shifted(counting(b - a), a), elements, repeated(1.0, b - a)))
+            for (node, elements), a, b in zip(parts, ends, ends[1:])
+        ]
+        return Lowering(self._columns, self.table, int(ends[-1])).run(demands)
 
-        residual = side(lambda p: (p.left, p.demand.column))
-        partner = None if _is_square(products[0]) else side(lambda p: (p.right, p.right_elements))
+    def _blocks(self, products: list[Product]) -> list[FamilyBlock]:
+        first, *others = products
+        if others:
+            residual = self._stacked([(p.left, p.demand.column) for p in products])
+            return [self._block(products, residual)]
+        pieces = self._in_pieces(first.left, first.demand.column)
+        return [self._block([first.take(rows)], residual) for rows, residual in pieces]
+
+    def _block(self, products: list[Product], residual: Form) -> FamilyBlock:
+        rights = [(product.right, product.right_elements) for product in products]
+        partner = None if _is_square(products[0]) else self._stacked(rights)
         _, _, value, ids = Entries.joined([product.demand for product in products])
         weights = -2 * float(value[0]) if is_uniform(value) else -2 * value
         coefficient = 0 if ids is None else int(ids[0]) if is_uniform(ids) else ids
@@ -179,8 +201,7 @@ class Extraction:
 
 def _is_square(product: Product) -> bool:
     left, right = (n.inputs[0] if isinstance(n.op, ops.Reshape) else n for n in product[:2])
-    same = product.demand.column is product.right_elements
-    return left is right and (same or np.array_equal(product.demand.column, product.right_elements))
+    return left is right and is_same(product.demand.column, product.right_elements)
 
 
 def _grouped(products: list[Product]) -> list[list[Product]]:

@@ -8,23 +8,31 @@ with a cotangent, until they arrive at latents and constants. Only what is asked
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_lgs.analysis.arrangement import merged
 from pymc_lgs.analysis.coefficients import SMALL, Coefficients, Scaled, broadcast_from
-from pymc_lgs.analysis.entries import coalesced, shifted
+from pymc_lgs.analysis.entries import coalesced, every, shifted
+from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.linalg import MatMul
 from pymc_lgs.graph.node import FLOAT, Node, Op
 from pymc_lgs.graph.ops import Linear, Move, Reduce, Reshape
-from pymc_lgs.indices import counting, is_repeated, repeated
-from pymc_lgs.solvers.parametric.form import CONSTANT, DenseProduct, Entries, Form
+from pymc_lgs.indices import counting, is_repeated, is_uniform, pick, repeated
+from pymc_lgs.solvers.parametric.form import (
+    CONSTANT,
+    CoefficientMatrix,
+    DenseProduct,
+    Entries,
+    Form,
+)
 
 _GROWTHS_BEFORE_COALESCING = 3
 _PIECE_ENTRIES = 2**20
-_TALL = 2**15
+_TALL = 2**11
 
 
 class UnplannedError(Exception):
@@ -77,6 +85,12 @@ class Product(NamedTuple):
     demand: Entries
     right_elements: np.ndarray
 
+    def take(self, which: Array) -> "Product":
+        """Return some of the products."""
+        return self._replace(
+            demand=self.demand.take(which), right_elements=pick(self.right_elements, which)
+        )
+
 
 class Lowering:
     """One pass from demands to a `Form` of `rows` rows, and the `products` of degree two.
@@ -87,6 +101,13 @@ class Lowering:
         Whether the pass adds up a whole log density, and so has a single row.
     dense : bool
         Whether large matrices may be kept by reference, as dense products.
+    trial : bool
+        Whether the pass only looks for `row_groups`, so that products may serve few rows each.
+
+    Attributes
+    ----------
+    provisional : bool
+        Whether a trial made such products, so that its form is not fit to be used.
     """
 
     def __init__(
@@ -96,11 +117,13 @@ class Lowering:
         rows: int,
         total: bool = False,
         dense: bool = True,
+        trial: bool = False,
     ) -> None:
         self.columns, self.table, self.rows = columns, table, rows
-        self.total, self.dense = total, dense
+        self.total, self.dense, self.trial = total, dense, trial
+        self.provisional = False
         self.products: list[Product] = []
-        self.dense_products: list[DenseProduct] = []
+        self._dense_products: list[DenseProduct] = []
         self._arrived: list[Entries] = []
         self._waiting: dict[Node, list[Entries]] = {}
         self._growths: dict[Node, int] = {}
@@ -110,7 +133,7 @@ class Lowering:
     def run(self, demands: Iterable[tuple[Node, Entries]]) -> Form:
         """Carry the demands down to the latents."""
         entries = Entries.joined(self.pieces(demands))
-        return Form(self.rows, entries, tuple(self.dense_products))
+        return Form(self.rows, entries, merged(self._dense_products))
 
     def pieces(self, demands: Iterable[tuple[Node, Entries]]) -> list[Entries]:
         """Return the entries of `run`'s form, as they arrive."""
@@ -135,7 +158,7 @@ class Lowering:
         if not (self.is_latent(node) or _worth_entering(node)):
             self.add_constant(self.times(demand, node, demand.column))
         elif self._is_whole_column(demand):
-            self._add_column(demand, lambda single: self.nested(node, single, 1))
+            self._add_column(demand, partial(self.nested, node))
         elif node in self.columns.starts:
             self.add_columns(node, demand)
         else:
@@ -194,22 +217,43 @@ class Lowering:
         start = self.columns.start(node)
         self._arrived.append(demand._replace(column=shifted(demand.column, start)))
 
+    def add_product(
+        self,
+        select: Entries,
+        matrix: Array | CoefficientMatrix,
+        form_of: Callable[[Entries], Form],
+        elements: Array,
+    ) -> None:
+        """Add ``select @ matrix @ v``, where `form_of` meets a demand for the `elements` of v."""
+        inner = every(len(elements))._replace(column=elements)
+        # What all rows share moves inside, which leaves the matrix as the user gave it.
+        if is_uniform(select.value):
+            inner = inner._replace(value=repeated(select.value[0], len(elements)))
+            select = select._replace(value=repeated(1.0, len(select.row)))
+        if select.coefficient is not None and is_uniform(select.coefficient):
+            inner = inner._replace(coefficient=repeated(select.coefficient[0], len(elements)))
+            select = select._replace(coefficient=None)
+        self._dense_products.append(DenseProduct(select, matrix, form_of(inner)))
+
+    def is_tall(self, demand: Entries) -> bool:
+        """Whether the demand is long, and about as long as a column of the form."""
+        length = len(demand.row)
+        return self.dense and self.rows >= _TALL and self.rows / 2 < length <= 2 * self.rows
+
     def _is_whole_column(self, demand: Entries) -> bool:
-        """Whether every row of a tall form asks for one element, as for a scalar's covariate."""
-        row, column, _, ids = demand
-        tall = self.dense and len(row) == self.rows >= _TALL
-        return tall and is_repeated(column) and (ids is None or is_repeated(ids))
+        """Whether the rows of a tall form all ask for one element, as for an intercept."""
+        same = self.is_tall(demand) and is_repeated(demand.column)
+        return same and is_repeated(demand.coefficient_ids())
 
     def _add_column(self, demand: Entries, form_of: Callable[[Entries], Form]) -> None:
         """Keep the demand's values as a dense matrix of one column, which needs no indices."""
         row, column, value, ids = demand
-        single = Entries(np.zeros(1, int), column[:1], np.ones(1), ids if ids is None else ids[:1])
-        chosen = Entries(row, counting(len(row)), repeated(1.0, len(row)))
-        self.dense_products.append(DenseProduct(chosen, value[:, None], form_of(single)))
+        select = Entries(row, counting(len(row)), repeated(1.0, len(row)), ids)
+        self.add_product(select, value[:, None], form_of, column[:1])
 
-    def nested(self, node: Node, demand: Entries, rows: int) -> Form:
-        """Return the form of one demand on an affine node."""
-        return Lowering(self.columns, self.table, rows).run([(node, demand)])
+    def nested(self, node: Node, demand: Entries) -> Form:
+        """Return the form of a demand for one element of an affine node in each row."""
+        return Lowering(self.columns, self.table, len(demand.row)).run([(node, demand)])
 
 
 def _worth_entering(node: Node) -> bool:

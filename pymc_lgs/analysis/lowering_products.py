@@ -1,24 +1,34 @@
 """How a demand passes through matrix products and solves."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor.scalar as ps
 from scipy import sparse
 
-from pymc_lgs.analysis.entries import copies, every
+from pymc_lgs.analysis.arrangement import OWN_FORM
+from pymc_lgs.analysis.entries import copies
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.analysis.lowering_rules import through_sparse
+from pymc_lgs.analysis.matrices import as_multiple
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
+from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import Node
-from pymc_lgs.indices import is_repeated, repeated
-from pymc_lgs.solvers.parametric.form import CoefficientMatrix, DenseProduct, Entries
+from pymc_lgs.graph.node import FLOAT, Node
+from pymc_lgs.graph.ops import Reshape, combine
+from pymc_lgs.indices import groups, repeated
+from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.linear_map import row_slices
+from pymc_lgs.solvers.parametric.form import CoefficientMatrix, Entries
 from pymc_lgs.solvers.parametric.labels import distinct
 
 _LARGE_MATRIX = 100
 _MOST_VECTORS = 8
 _SPARSE_BELOW = 0.1
+_READ_ELEMENTS = 2**18
 
 
 @lower.register
@@ -70,6 +80,10 @@ def _(op: linalg.MatMul, node: Node, demand: Entries, lowering: Lowering) -> Non
     if lowering.is_latent(fixed.node):
         longer = copies(demand, operand.length)._replace(column=operand.elements())
         lowering.products.append(Product(operand.node, fixed.node, longer, fixed.elements()))
+    elif fixed.node.size >= _LARGE_MATRIX and (multiple := as_multiple(fixed.node)):
+        # Python reads `sd * L @ z` as `(sd * L) @ z`.
+        left, right = (multiple[1] if n is fixed.node else n for n in node.inputs)
+        lowering.ask(combine(ps.mul, multiple[0], linalg.matmul(left, right)), demand)
     elif not _by_reference(fixed, fixed.node is node.inputs[1], operand, demand, lowering):
         lowering.ask_spread(operand.node, demand, spread, operand.length)
 
@@ -100,34 +114,59 @@ def _by_reference(
     if fixed.size < _LARGE_MATRIX or fixed.size > shape[0] * shape[1]:
         return False
     on_rows, length = demand._replace(column=lines.number), operand_lines.length
-    if not fixed.sources:
-        matrix = constant(fixed).reshape(shape)
-        matrix = matrix.T if transposed else matrix
-        sample = matrix[:: 1 + len(matrix) // 64]
-        if np.count_nonzero(sample) < _SPARSE_BELOW * sample.size:
-            spread, counts = through_sparse(sparse.csr_array(matrix), on_rows)
-            elements = np.repeat(operand_lines.first, counts) + operand_lines.stride * spread.column
-            lowering.ask(operand, spread._replace(column=elements))
-            return True
+    if not fixed.sources and (scattered := _if_mostly_zeros(fixed)) is not None:
+        spread, counts = through_sparse((scattered.T if transposed else scattered).tocsr(), on_rows)
+        firsts = copies(demand._replace(column=operand_lines.first), counts).column
+        lowering.ask(operand, spread._replace(column=firsts + operand_lines.stride * spread.column))
+        return True
     if lowering.total or not lowering.dense or length < 2:
         return False
     vectors, numbers = distinct([operand_lines.first])
-    if len(vectors) > _MOST_VECTORS:
-        return False
+    each = len(demand.row) / len(vectors)
+    if len(vectors) > _MOST_VECTORS and _MOST_VECTORS * each < max(lowering.rows, _LARGE_MATRIX):
+        if not lowering.trial or each * length < OWN_FORM:
+            return False
+        lowering.provisional = True
     if fixed.sources:
         stored = linalg.transpose(fixed) if transposed else fixed
         matrix = CoefficientMatrix(lowering.table.register(stored), (stored.shape[-2], length))
+    else:
+        matrix = constant(fixed).reshape(shape).T if transposed else constant(fixed).reshape(shape)
 
-    for k, start in enumerate(operand_lines.first[vectors]):
-        select = on_rows if len(vectors) == 1 else on_rows.take(numbers == k)
-        inner = every(length)._replace(column=start + operand_lines.stride * np.arange(length))
-        # What all rows share moves inside, which leaves the matrix as the user gave it.
-        if is_repeated(select.value):
-            inner = inner._replace(value=repeated(select.value[0], length))
-            select = select._replace(value=repeated(1.0, len(select.row)))
-        if select.coefficient is not None and is_repeated(select.coefficient):
-            inner = inner._replace(coefficient=repeated(select.coefficient[0], length))
-            select = select._replace(coefficient=None)
-        form = lowering.nested(operand, inner, length)
-        lowering.dense_products.append(DenseProduct(select, matrix, form))
+    form_of = partial(lowering.nested, operand)
+    selects = [on_rows] if len(vectors) == 1 else map(on_rows.take, groups(numbers))
+    for select, start in zip(selects, operand_lines.first[vectors]):
+        lowering.add_product(
+            select, matrix, form_of, start + operand_lines.stride * np.arange(length)
+        )
     return True
+
+
+def _if_mostly_zeros(node: Node) -> Any:
+    """Return a constant matrix as a sparse array, or None if a sample of it is well filled."""
+    shape = node.shape[-2:]
+    # Indicators are read as they are stored, often in an eighth of the memory.
+    while isinstance(node.op, Reshape) or (named(node, "cast") and node.dtype == FLOAT):
+        node = node.inputs[0]
+    matrix = constant(node).reshape(shape)
+    sample = matrix[:: 1 + len(matrix) // 64]
+    if np.count_nonzero(sample) >= _SPARSE_BELOW * sample.size:
+        return None
+    return _compressed(matrix.T).T if matrix.flags.f_contiguous else _compressed(matrix)
+
+
+def _compressed(matrix: Array) -> sparse.csr_array:
+    """Return ``csr_array(matrix)`` as floats, several times faster than SciPy does."""
+    width, found = matrix.shape[1], {}
+
+    def read(chunks: Sequence[slice]) -> None:
+        for rows in chunks:
+            places = np.flatnonzero(matrix[rows] != matrix.dtype.type(0))
+            found[rows.start] = places + rows.start * width
+
+    blas.in_parallel(read, row_slices(len(matrix), _READ_ELEMENTS // width), least=4)
+    places = np.concatenate([found[start] for start in sorted(found)])
+    row = places // width
+    column, pointers = places - row * width, np.zeros(len(matrix) + 1, int)
+    np.cumsum(np.bincount(row, minlength=len(matrix)), out=pointers[1:])
+    return sparse.csr_array((matrix[row, column].astype(float), column, pointers), matrix.shape)

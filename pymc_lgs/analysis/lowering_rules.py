@@ -17,7 +17,7 @@ from pymc_lgs.graph.elementwise import Elementwise
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Op
 from pymc_lgs.graph.scan import Loop, State
-from pymc_lgs.indices import counting, pick, repeated
+from pymc_lgs.indices import counting, groups, pick, repeated, run_of
 from pymc_lgs.solvers.parametric.form import Entries
 
 _LONG_SUM = 256
@@ -35,22 +35,21 @@ def _(op: Op, node: Node, demand: Entries, lowering: Lowering) -> None:
 def _(op: ops.Move, node: Node, demand: Entries, lowering: Lowering) -> None:
     moved = demand._replace(column=pick(op.positions, demand.column))
     first, last = np.searchsorted(op.starts, [moved.column.min(), moved.column.max()], "right") - 1
-    groups = {first: moved}
-    if first < last < first + _FEW_INPUTS:
+    if first == last:
+        parts = {first: moved}
+    elif last < first + _FEW_INPUTS:
         below = [moved.column < start for start in op.starts[first : last + 2]]
-        groups = {k: moved.take(b & ~a) for k, (a, b) in enumerate(pairwise(below), first)}
-    elif first != last:
+        parts = {k: moved.take(b & ~a) for k, (a, b) in enumerate(pairwise(below), first)}
+    else:
         source = np.searchsorted(op.starts, moved.column, side="right") - 1
-        order = np.argsort(source, kind="stable")
-        cuts = np.searchsorted(source[order], np.arange(first + 1, last + 1))
-        groups = {k: moved.take(part) for k, part in enumerate(np.split(order, cuts), first)}
-    for k, group in groups.items():
-        lowering.ask(node.inputs[k], group._replace(column=shifted(group.column, -op.starts[k])))
+        parts = {source[group[0]]: moved.take(group) for group in groups(source)}
+    for k, part in parts.items():
+        lowering.ask(node.inputs[k], part._replace(column=shifted(part.column, -op.starts[k])))
 
 
 @lower.register
 def _(op: ops.Linear, node: Node, demand: Entries, lowering: Lowering) -> None:
-    factor = np.diff(op.matrix.indptr)[demand.column].mean()
+    factor = pick(np.diff(op.matrix.indptr), demand.column).mean()
     lowering.ask_spread(
         node.inputs[0], demand, lambda part: through_sparse(op.matrix, part)[0], factor
     )
@@ -58,9 +57,10 @@ def _(op: ops.Linear, node: Node, demand: Entries, lowering: Lowering) -> None:
 
 def through_sparse(matrix: sparse.csr_array, demand: Entries) -> tuple[Entries, Array]:
     """Return ``demand @ matrix``, and the number of entries that each one of `demand` became."""
-    starts = matrix.indptr[demand.column]
-    counts = matrix.indptr[demand.column + 1] - starts
-    spread, stored = copies(demand, counts), spans(starts, counts)
+    starts, ends = (pick(side, demand.column) for side in (matrix.indptr[:-1], matrix.indptr[1:]))
+    counts = ends - starts
+    spread = copies(demand, counts)
+    stored = slice(starts[0], ends[-1]) if run_of(demand.column) else spans(starts, counts)
     column, value = matrix.indices[stored].astype(int), times(spread.value, matrix.data[stored])
     return spread._replace(column=column, value=value), counts
 
@@ -158,6 +158,9 @@ def _multiply(node: Node, demand: Entries, lowering: Lowering) -> None:
     if lowering.is_latent(factor):
         left = demand._replace(column=broadcast_from(operand, node, demand.column))
         lowering.products.append(Product(operand, factor, left, elements))
+    elif operand.size == 1 < factor.size and not factor.sources and lowering.is_tall(demand):
+        column = constant(factor).reshape(-1, 1)
+        lowering.add_product(demand, column, partial(lowering.nested, operand), counting(1))
     else:
         lowering.ask_operand(operand, node, lowering.times(demand, factor, elements))
 

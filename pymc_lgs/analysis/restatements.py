@@ -13,6 +13,7 @@ from pymc.distributions.transforms import ZeroSumTransform
 from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
 
+from pymc_lgs.analysis.matrices import as_multiple, diagonal_of
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
 from pymc_lgs.graph.evaluate import constant
@@ -66,38 +67,96 @@ def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
     if parameters is None or _precision(parameters[1]) is not None:
         return None
     mean, cov = parameters
-    root = linalg.cholesky(cov)
-    if not root.sources and np.isnan(_diagonal(constant(root))).any():
+    scales, mixing = root = _root(cov)
+    pivots = [scales, mixing and move(_diagonal, mixing)]
+    if any(part and not part.sources and np.isnan(constant(part)).any() for part in pivots):
         raise ValueError("its covariance is not positive semi-definite")
-    if shape[-1] < _KERNEL_SIZE:
-        # A small covariance that inverts well keeps a chain of such variables sparse.
-        if cov.sources:
-            return None
-        pivots, variances = (_diagonal(constant(node)) for node in (root, cov))
-        if (pivots**2 > 1e-6 * variances).all():
-            return None
-    free = tracer.input(rv.name, shape)
-    spread = reshape(linalg.matmul(root, reshape(free, (*shape, 1))), shape)
-    density = combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, free)), _HALF_LOG_TWO_PI)
-    return Coordinates(free, combine(ps.add, mean, spread), density)
+    # A small covariance that inverts well keeps a chain of such variables sparse.
+    if shape[-1] < _KERNEL_SIZE and not _is_nearly_singular(root):
+        return None
+    spread = free = tracer.input(rv.name, shape)
+    if mixing is not None:
+        spread = reshape(linalg.matmul(mixing, reshape(free, (*shape, 1))), shape)
+    if scales is not None:
+        spread = combine(ps.mul, scales, spread)
+    return Coordinates(free, combine(ps.add, mean, spread), _standard_normal(free))
+
+
+class _Root(NamedTuple):
+    """The lower factor ``scales[..., None] * mixing`` of a covariance. None stands for 1."""
+
+    scales: Node | None
+    mixing: Node | None
+
+
+def _root(cov: Node) -> _Root:
+    """Keep what scales a covariance apart, so that no matrix changes with it."""
+    core = linalg.unpadded(cov)
+    from_chol = getattr(core.op, "from_chol", False)
+    given = core.inputs[0] if from_chol else core
+    if (diagonal := diagonal_of(given)) is not None:
+        if from_chol:
+            return _Root(diagonal if diagonal.sources else combine(ps.abs, diagonal), None)
+        return _Root(combine(ps.sqrt, diagonal), None)
+    if (multiple := as_multiple(given)) is None:
+        return _Root(None, linalg.cholesky(cov))
+    scalar, rest = multiple
+    if from_chol:
+        return _Root(scalar, linalg.cholesky(linalg.matmul(rest, linalg.transpose(rest), True)))
+    return _Root(combine(ps.sqrt, scalar), linalg.cholesky(rest))
+
+
+def _is_nearly_singular(root: _Root) -> bool:
+    """Whether a constant part of the root is."""
+    scales, mixing = (None if not part or part.sources else constant(part) for part in root)
+    if mixing is not None:
+        return not (_diagonal(mixing) ** 2 > 1e-6 * (mixing**2).sum(axis=-1)).all()
+    return scales is not None and not scales.all()
 
 
 def restated_density(rv: Any, tracer: Tracer) -> Node | None:
-    """Return the density of a CAR, a MatrixNormal or an MvNormal by precision; otherwise None."""
+    """Return the density of a CAR, a MatrixNormal or some MvNormals; otherwise None.
+
+    Those are given by their precision, or have a covariance that is diagonal or a multiple of a
+    constant.
+    """
     if type(rv.owner.op) is CARRV:
         return _car(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:6]))
     if type(rv.owner.op) is MatrixNormalRV:
         return _matrix_normal(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:]))
-    parameters = _mv_normal_parameters(rv, tracer)
-    if parameters is None or (precision := _precision(parameters[1])) is None:
+    if (parameters := _mv_normal_parameters(rv, tracer)) is None:
         return None
-    delta = combine(ps.sub, tracer(rv), parameters[0])
+    delta, cov = combine(ps.sub, tracer(rv), parameters[0]), parameters[1]
+    if (precision := _precision(cov)) is None:
+        scales, mixing = _root(cov)
+        return None if scales is None else _by_root(delta, scales, mixing)
+    if (diagonal := diagonal_of(precision)) is not None:
+        return _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
+    return _by_precision(delta, *(as_multiple(precision) or (literal(1.0), precision)))
+
+
+def _by_root(delta: Node, scales: Node, mixing: Node | None) -> Node:
+    pivots = scales
+    if mixing is not None:
+        column = linalg.solve(mixing, reshape(delta, (*delta.shape, 1)), "lower")
+        delta = reshape(column, column.shape[:-1])
+        pivots = combine(ps.mul, scales, move(_diagonal, mixing))
+    white = _standard_normal(combine(ps.true_div, delta, scales))
+    density = reduced(combine(ps.sub, white, combine(ps.log, pivots)), [-1])
+    return checked(density, "posdef covariance", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _by_precision(delta: Node, scalar: Node, matrix: Node) -> Node:
     column = reshape(delta, (*delta.shape, 1))
-    form = reduced(combine(ps.mul, column, linalg.matmul(precision, column)), [-2, -1])
-    pivots = move(_diagonal, linalg.cholesky(precision))
+    form = reduced(combine(ps.mul, column, linalg.matmul(matrix, column)), [-2, -1])
+    pivots = combine(ps.mul, combine(ps.sqrt, scalar), move(_diagonal, linalg.cholesky(matrix)))
     scale = reduced(combine(ps.sub, combine(ps.log, pivots), _HALF_LOG_TWO_PI), [-1])
-    density = combine(ps.sub, scale, combine(ps.mul, 0.5, form))
+    density = combine(ps.sub, scale, combine(ps.mul, 0.5, scalar, form))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _standard_normal(value: Node) -> Node:
+    return combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, value)), _HALF_LOG_TWO_PI)
 
 
 def _matrix_normal(value: Node, mean: Node, row_root: Node, column_root: Node) -> Node:
@@ -122,7 +181,7 @@ def _mv_normal_parameters(rv: Any, tracer: Tracer) -> tuple[Node, Node] | None:
         return None
     given = _precision(cov) or linalg.unpadded(cov)
     if not given.sources and not getattr(given.op, "from_chol", False):
-        _require_symmetric(constant(given))
+        _require_symmetric(given)
     return mean, cov
 
 
@@ -131,7 +190,10 @@ def _precision(cov: Node) -> Node | None:
     return core.inputs[0] if isinstance(core.op, linalg.Solve) and core.op.inverts else None
 
 
-def _require_symmetric(matrices: Array) -> None:
+def _require_symmetric(given: Node) -> None:
+    if diagonal_of(given) is not None:
+        return
+    matrices = constant(given)
     scale = np.sqrt(abs(_diagonal(matrices)))
     # Wide enough for a matrix that was computed in float32.
     if (abs(matrices - matrices.mT) > 1e-6 * scale[..., None] * scale[..., None, :]).any():

@@ -6,10 +6,12 @@ import numpy as np
 
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.lowering import UnplannedError
+from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.ops import Label
+from pymc_lgs.inference.piecewise import PiecewiseGaussian
 from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.linear_map import LinearMap
@@ -34,29 +36,32 @@ class Solved:
             raise conditional.not_finite() from None
         conditional.verify(NO_THETA[0])
         self.conditional = conditional
-        self._views: dict[Node, AffineMap] = {}
+        self._views: dict[Node, list[tuple[Array, AffineMap]]] = {}
 
     def gaussian(self, node: Node, layout: Layout) -> Gaussian:
         """Return the distribution of an affine node."""
+        source, given = self, self.conditional
         try:
-            return SolvedGaussian(self.solution, self._view(node), layout)
+            pieces = self._pieces(node)
         except UnplannedError:
             # A running sum that no density uses is dense in these unknowns: solve in others.
-            given = self.conditional
-            other = solved(Conditional(given.traced, given.gaussian, given.terms, [node]), [node])
-            return SolvedGaussian(other.solution, other._view(node), layout)
+            source = solved(Conditional(given.traced, given.gaussian, given.terms, [node]), [node])
+            pieces = source._pieces(node)
+        if len(pieces) > 1:
+            return PiecewiseGaussian(source.solution, pieces, layout)
+        return SolvedGaussian(source.solution, pieces[0][1], layout)
 
-    def _view(self, node: Node) -> AffineMap:
+    def _pieces(self, node: Node) -> list[tuple[Array, AffineMap]]:
         node = node.inputs[0] if isinstance(node.op, Label) else node
         if node not in self._views:
             extraction = self.conditional.extraction
-            form = extraction.form(node)
-            self._views[node] = form.at(np.ones(len(extraction.table)), extraction.family.size)
+            forms, ones = extraction.pieces(node), np.ones(len(extraction.table))
+            self._views[node] = [(k, form.at(ones, extraction.family.size)) for k, form in forms]
         return self._views[node]
 
     def loss(self, latent: Node) -> float:
         """Return the relative rounding error of a latent that is read back from the unknowns."""
-        view, mean = self._view(latent), self.solution.mean
+        [(_, view)], mean = self._pieces(latent), self.solution.mean
         sizes = view.matrix.absolute()
         error, means = EPSILON * (sizes @ abs(mean) + abs(view.offset)), abs(view(mean))
         small = len(mean) <= _TRIVIAL_DENSE

@@ -8,8 +8,8 @@ import pytest
 from pytensor.compile.mode import Mode
 
 import pymc_lgs as lgs
-from pymc_lgs.inference.marginal import Marginal
 from tests.oracle import PYTHON, Oracle
+from tests.splitting import marginal_of
 
 rng = np.random.default_rng(2)
 N = 150
@@ -221,7 +221,7 @@ def test_marginal_density(name):
     analysis = lgs.analyze(model)
     assert (analysis.kind, sorted(analysis.remaining)) == ("conditional", sorted(MODELS[name][1]))
 
-    marginal = Marginal.of(model)
+    marginal = marginal_of(model)
     theta = points(marginal.conditional)
     mode = Mode(linker="py", optimizer="fast_run") if name == "car" else PYTHON
     oracle, reduced = Oracle(model, analysis.gaussian, mode=mode), lgs.marginalize(model)
@@ -253,4 +253,4 @@ def test_gradient_of_the_marginal_model(name):
 
 @pytest.mark.parametrize("name", ["noise_by_group", "weighted_precision", "added_variances"])
 def test_a_scale_costs_nothing_per_row(name):
-    assert Marginal.of(build(name)).conditional.evaluation.work < 2 * N
+    assert marginal_of(build(name)).conditional.evaluation.work < 2 * N

@@ -3,8 +3,8 @@
 import numpy as np
 
 import pymc_lgs as lgs
-from pymc_lgs.inference.marginal import Marginal
 from tests.fuzz.reference import Reference
+from tests.splitting import marginal_of
 
 _EPS = np.finfo(float).eps
 # Every model is of order one, so terms that cancel exactly leave rounding at about this scale.
@@ -64,7 +64,7 @@ def _check_gaussian(gaussian, values, reference, name):
 
 
 def _check_marginal(draft, twisted):
-    marginal = Marginal.of(draft.model)
+    marginal = marginal_of(draft.model)
     conditional = marginal.conditional
     declared = {name for name, _ in draft.hyperparameters}
     if not twisted:

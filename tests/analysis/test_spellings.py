@@ -1,0 +1,211 @@
+"""Other ways to write a large model give the same answer, from the same structure."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy import linalg, sparse, stats
+
+import pymc_lgs as lgs
+from tests.oracle import assert_matches
+from tests.splitting import conditional_of, marginal_of
+
+rng = np.random.default_rng(5)
+ROWS, COLUMNS, RESPONSES = 4200, 4, 10
+X, Y = rng.normal(size=(ROWS, COLUMNS)), rng.normal(size=(ROWS, RESPONSES))
+X[:, 1] = X[:, 1] > 0
+WEIGHTS, GROUP = rng.uniform(0.5, 2, ROWS), rng.integers(30, size=ROWS)
+
+
+def likelihood_matrices(model):
+    blocks = conditional_of(model).family.blocks
+    return [p.matrix for b in blocks for p in b.residual.products if p.matrix.shape[1] > 1]
+
+
+def by_columns(b, columns):
+    return sum(b[k] * x for k, x in enumerate(columns))
+
+
+SUMS = {
+    "views": lambda b: by_columns(b, X.T),
+    "views out of order": lambda b: by_columns(b, X.T[::-1]),
+    "uneven views": lambda b: by_columns(b, [X[:, 0], X[:, 1], X[:, 3]]),
+    "views that overlap": lambda b: by_columns(b, [np.ravel(X)[k:][:ROWS] for k in range(4)]),
+    "one view reversed": lambda b: by_columns(b, [X[:, 0], X[::-1, 1], X[:, 2]]),
+    "arrays": lambda b: by_columns(b, [x.copy() for x in X.T]),
+    "data": lambda b: by_columns(b, [pm.Data(f"x{k}", x) for k, x in enumerate(X.T)]),
+    "one column twice": lambda b: by_columns(b, [pt.as_tensor(X[:, 0])] * 2) - b[2] * X[:, 2],
+    "interactions": lambda b: by_columns(b, X.T) + b[0] * X[:, 1] * X[:, 2],
+    "affine slopes": lambda b: by_columns(1.3 * b + b[0] - 0.4, X.T),
+    "slopes from a product": lambda b: by_columns(X[:30] @ b, X.T),
+    "different rows": lambda b: (b[0] * X[:, 0])[GROUP] + (b[1] * X[:, 2])[GROUP[::-1]],
+}
+
+
+@pytest.mark.parametrize("sigma", [0.7, WEIGHTS], ids=["equal", "weighted"])
+@pytest.mark.parametrize("name", SUMS)
+def test_sums_over_columns(name, sigma):
+    with pm.Model() as model:
+        mean = pm.Normal("a", 0, 1.3) + SUMS[name](pm.Normal("b", 0.1, 1.3, shape=COLUMNS))
+        pm.Normal("y", mean, sigma, observed=Y[:, 0])
+    assert_matches(lgs.posterior(model), model)
+
+
+def test_columns_of_one_array_are_read_where_they_lie():
+    with pm.Model() as model:
+        slopes = [pm.Normal(f"b{k}") for k in range(COLUMNS)]
+        pm.Normal("y", by_columns(slopes, X.T), pm.HalfNormal("s"), observed=Y[:, 0])
+    [matrix] = likelihood_matrices(model)
+    assert np.shares_memory(matrix, X) and np.array_equal(matrix, X)
+
+
+NOISE = 0.3 + np.diag(WEIGHTS[:RESPONSES])
+SEEN = rng.random(Y.shape) > 0.01
+RESPONSE_MODELS = {
+    "plain": lambda B: pm.Normal("y", X @ B, 0.7, observed=Y),
+    "transposed": lambda B: pm.Normal("y", B.T @ X.T, WEIGHTS, observed=Y.T),
+    "stacked": lambda B: pm.Normal(
+        "y", pt.stack([X @ B[:, k] for k in range(RESPONSES)], 1), 0.7, observed=Y
+    ),
+    "intercepts": lambda B: pm.Normal("y", X @ B + B[0], WEIGHTS[:RESPONSES], observed=Y),
+    "correlated": lambda B: pm.MvNormal("y", X @ B, NOISE, observed=Y),
+    "by precision": lambda B: pm.MvNormal("y", X @ B, tau=NOISE, observed=Y),
+    "mixed at random": lambda B: pm.Normal(
+        "y", X @ B + (X @ B)[np.arange(ROWS), GROUP % RESPONSES, None], 0.7, observed=Y
+    ),
+    "with gaps": lambda B: pm.Normal("y", (X @ B)[SEEN], 0.7, observed=Y[SEEN]),
+}
+
+
+@pytest.mark.parametrize("name", RESPONSE_MODELS)
+def test_many_responses(name):
+    with pm.Model() as model:
+        RESPONSE_MODELS[name](pm.Normal("B", 0.1, 1.3, shape=(COLUMNS, RESPONSES)))
+    assert_matches(lgs.posterior(model), model)
+    if name in ("plain", "stacked", "intercepts", "correlated"):
+        assert [np.shares_memory(m, X) for m in likelihood_matrices(model)] == [True] * RESPONSES
+
+
+def test_the_means_of_many_responses():
+    sds = WEIGHTS[:RESPONSES]
+    with pm.Model() as model:
+        mean = pm.Deterministic("mean", X @ pm.Flat("B", shape=(COLUMNS, RESPONSES)) + 2)
+        pm.Normal("y", mean, sds, observed=Y)
+    found, basis = lgs.posterior(model)["mean"], np.linalg.qr(X)[0]
+    np.testing.assert_allclose(found.mean, 2 + basis @ (basis.T @ (Y - 2)), atol=1e-10)
+    np.testing.assert_allclose(found.sd, np.outer(np.linalg.norm(basis, axis=1), sds), rtol=1e-10)
+    # Each response's draw lies in the span of the columns, at a chi distance from its mean.
+    deviations = (found.sample(20, 1) - found.mean.values) / sds
+    np.testing.assert_allclose(basis @ (basis.T @ deviations), deviations, atol=1e-10)
+    assert (deviations**2).sum(axis=1).mean() == pytest.approx(COLUMNS, rel=0.2)
+
+
+def test_many_responses_with_unknown_scales():
+    with pm.Model() as model:
+        slopes = pm.Normal("B", shape=(COLUMNS, RESPONSES))
+        pm.Normal("y", X @ slopes, pm.LogNormal("s", shape=RESPONSES), observed=Y)
+    theta = np.log(WEIGHTS[:RESPONSES])
+    expected = stats.norm.logpdf(theta).sum()
+    for y, sd in zip(Y.T, np.exp(theta)):
+        precision, shift = np.eye(COLUMNS) + X.T @ X / sd**2, X.T @ y / sd**2
+        peak = shift @ np.linalg.solve(precision, shift) - np.linalg.slogdet(precision)[1]
+        expected += stats.norm.logpdf(y, 0, sd).sum() + peak / 2
+    assert marginal_of(model).log_density(theta[None])[0] == pytest.approx(expected, rel=1e-10)
+
+
+ONE_HOT = np.eye(30)[GROUP]
+INDICATORS = {
+    "floats": lambda u: ONE_HOT @ u,
+    "by columns": lambda u: np.asfortranarray(ONE_HOT) @ u,
+    "booleans": lambda u: pt.dot(ONE_HOT > 0, u),
+    "from the right": lambda u: u @ ONE_HOT.T.astype("int8"),
+    "weighted, with empty rows": lambda u: (ONE_HOT * X[:, 1:2] * WEIGHTS[:, None]) @ u,
+    "rounded to integers": lambda u: pt.as_tensor(1.5 * ONE_HOT).astype("int64") @ u,
+}
+
+
+@pytest.mark.parametrize("name", INDICATORS)
+def test_indicator_matrices(name):
+    with pm.Model() as model:
+        pm.Normal("y", INDICATORS[name](pm.Normal("u", 0.1, 1.3, shape=30)), 0.7, observed=Y[:, 0])
+    assert_matches(lgs.posterior(model), model)
+    assert not likelihood_matrices(model)
+
+
+SIZE = 70
+EYE, SDS = np.eye(SIZE), WEIGHTS[:SIZE]
+KERNEL = linalg.toeplitz(0.6 ** np.arange(SIZE))
+ROOT = np.linalg.cholesky(KERNEL)
+CORNERS = EYE + 0.3 * (np.eye(SIZE, k=SIZE - 1) + np.eye(SIZE, k=1 - SIZE))
+# name: (the argument, its value given a scale and `np` or `pt`, whether no matrix need vary)
+COVARIANCES = {
+    "scaled identity": ("cov", lambda s, xp: s**2 * EYE, True),
+    "diag": ("cov", lambda s, xp: xp.diag(s * SDS), True),
+    "sum of diagonals": ("cov", lambda s, xp: EYE * (s * SDS) + EYE / s, True),
+    "diagonal factor": ("chol", lambda s, xp: xp.diag(s * SDS), True),
+    "diagonal precision": ("tau", lambda s, xp: np.diag(SDS) / s, True),
+    "scaled kernel": ("cov", lambda s, xp: s * (s * KERNEL) / 1.3, True),
+    "scaled factor": ("chol", lambda s, xp: s * ROOT, True),
+    "scaled precision": ("tau", lambda s, xp: KERNEL / s, True),
+    "diagonal but for its corners": ("cov", lambda s, xp: s * CORNERS, True),
+    "diagonal plus a constant": ("cov", lambda s, xp: EYE + s, False),
+    "kernel plus noise": ("cov", lambda s, xp: s * KERNEL + EYE, False),
+    "kernel scaled by rows": ("cov", lambda s, xp: KERNEL * xp.outer(SDS + s, SDS + s), False),
+    "scalar over a matrix": ("cov", lambda s, xp: s / (1 / KERNEL), False),
+}
+
+
+@pytest.mark.parametrize("role", ["latent", "observed"])
+@pytest.mark.parametrize("name", COVARIANCES)
+def test_structured_covariances(name, role):
+    (argument, build, is_simple), y = COVARIANCES[name], Y[:SIZE, :2].T
+    with pm.Model() as model:
+        given, mean = {argument: build(pm.LogNormal("s"), pt)}, pm.Normal("a") * np.ones(SIZE)
+        if role == "latent":
+            pm.Normal("y", pm.MvNormal("u", mean, **given, shape=y.shape), 0.7, observed=y)
+        else:
+            pm.MvNormal("y", mean, **given, observed=y)
+    matrix = build(np.exp(0.4), np)
+    cov = {"cov": matrix, "chol": matrix @ matrix.T, "tau": np.linalg.inv(matrix)}[argument]
+    cov = 1 + np.kron(np.eye(2), cov + 0.7**2 * EYE * (role == "latent"))
+    expected = stats.multivariate_normal(cov=cov).logpdf(y.ravel()) + stats.norm.logpdf(0.4)
+    marginal = marginal_of(model)
+    assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-9)
+    assert (marginal.conditional.evaluation.work < SIZE**2) == is_simple
+
+
+def test_a_diagonal_covariance_must_be_positive():
+    with pm.Model() as model:
+        pm.MvNormal("y", pm.Normal("a", shape=2), pm.Normal("s") * np.eye(2), observed=[1.0, 2.0])
+    assert marginal_of(model).log_density(np.array([[-0.4]]))[0] == -np.inf
+    with pm.Model() as model:
+        pm.MvNormal("y", pm.Normal("a", shape=2), np.diag([1.0, -1.0]), observed=[1.0, 2.0])
+    with pytest.raises(ValueError, match="'y'"):
+        lgs.posterior(model)
+
+
+def test_a_scale_inside_a_matrix_product():
+    with pm.Model() as model:
+        mean = pm.LogNormal("s") * ROOT @ pm.Normal("z", shape=SIZE)
+        pm.Normal("y", mean, observed=Y[:SIZE, 0])
+    cov = np.exp(0.8) * KERNEL + EYE
+    expected = stats.multivariate_normal(cov=cov).logpdf(Y[:SIZE, 0]) + stats.norm.logpdf(0.4)
+    marginal = marginal_of(model)
+    assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-10)
+    assert marginal.conditional.evaluation.work < SIZE**2
+
+
+def test_a_shock_that_enters_a_long_scan_twice():
+    y = np.sin(np.arange(5000) / 99)
+    with pm.Model() as model:
+        shocks = pm.Normal("e", shape=len(y))
+        path = pytensor.scan(
+            lambda e, x: x - 0.1 * x + e - 0.7 * e, shocks, pt.zeros(()), return_updates=False
+        )
+        pm.Normal("y", pm.Deterministic("x", path), observed=y)
+    steps = sparse.eye_array(len(y)) - 0.9 * sparse.eye_array(len(y), k=-1)
+    found = lgs.posterior(model)
+    mean = found["x"].mean.values
+    np.testing.assert_allclose(steps.T @ (steps @ mean) / 0.09 + mean, y, atol=1e-10)
+    np.testing.assert_allclose(found["e"].mean, steps @ mean / 0.3, atol=1e-10)
