@@ -13,7 +13,9 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.distributions.continuous import InterpolatedRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.timeseries import EulerMaruyamaRV
 from pymc.logprob.basic import conditional_logp
 from pytensor.graph.basic import Constant
@@ -76,7 +78,12 @@ def log_densities(rvs: Sequence[Any], tracer: Tracer, sums_to_zero: bool = False
 
 
 def _is_plain(op: Any) -> bool:
-    return isinstance(op, RandomVariable) and _is_built_in(op)
+    return isinstance(op, RandomVariable) and _is_built_in(op) and not _reads_constants(op)
+
+
+def _reads_constants(op: Any) -> bool:
+    """Whether the density is built from the numbers in its parameters, as a spline is."""
+    return isinstance(op, InterpolatedRV)
 
 
 def _is_built_in(op: Any) -> bool:
@@ -97,7 +104,7 @@ def _derived(rvs: list[Any], values: list[Any]) -> list[Any]:
         if len(rvs) == 1:
             return [pm.logp(rvs[0], values[0], warn_rvs=False)]
         return list(conditional_logp(dict(zip(rvs, values)), warn_rvs=False).values())
-    except (NotImplementedError, RuntimeError) as error:
+    except (AttributeError, NotImplementedError, RuntimeError) as error:
         raise UntraceableError(f"PyMC cannot derive its density ({error})") from None
 
 
@@ -105,11 +112,16 @@ def _isolated(rvs: Sequence[Any], tracer: Tracer) -> _Derivation:
     """Derive from copies of the variables and of the draws in them, such as a walk's steps."""
 
     def inside(variable: Any) -> bool:
-        return variable in rvs or bool(tracer(variable).sources & RANDOM)
+        # The point mass in a zero-inflated mixture is a draw too, though it has no generator.
+        point_mass = variable.owner and isinstance(variable.owner.op, DiracDeltaRV)
+        unnamed_mass = bool(point_mass) and variable.name is None
+        return variable in rvs or unnamed_mass or bool(tracer(variable).sources & RANDOM)
 
     copies: dict[Any, Any] = {}
     blanks, settings, reusable = {}, {}, True
-    for variable in ordered(rvs, lambda v: v.owner.inputs if inside(v) else ()):
+    order = ordered(rvs, lambda v: v.owner.inputs if inside(v) else ())
+    read = {x for v in order if inside(v) and _reads_constants(v.owner.op) for x in v.owner.inputs}
+    for variable in order:
         if variable in copies:
             continue
         node = tracer(variable)
@@ -121,7 +133,7 @@ def _isolated(rvs: Sequence[Any], tracer: Tracer) -> _Derivation:
             copies[variable] = variable if variable.owner is None else variable.type()
         elif isinstance(variable, Constant) and node.size == 1:
             copies[variable] = variable
-        elif _is_setting(variable, node):
+        elif _is_setting(variable, node) or (variable in read and not node.sources):
             settings[variable] = np.array(constant(node), variable.dtype)
             copies[variable] = pt.constant(settings[variable])
         else:

@@ -37,6 +37,10 @@ class Elementwise(Op):
         else:
             self.function = np.vectorize(scalar.impl, otypes=[dtype])
 
+    def work(self, node: Node) -> float:
+        """Count Python's overhead too, where NumPy has no function for the operation."""
+        return node.size * (500 if isinstance(self.function, np.vectorize) else 1)
+
     def run(self, *values: Any) -> Any:
         """Apply the function."""
         return self.function(*values).astype(self.dtype, copy=False)

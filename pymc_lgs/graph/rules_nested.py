@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.scan.op import Scan
@@ -23,6 +24,14 @@ type Nodes = list[Node]
 @translate.register
 def _(op: OpFromGraph, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     return tracer.call(op.inner_outputs, dict(zip(op.inner_inputs, inputs)))
+
+
+@translate.register
+def _(op: TruncatedRV, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    """Take the shape from the whole distribution, and leave the rejection loop unread."""
+    whole = op.base_rv_op.make_node(*apply.inputs[:-2])
+    draws = translate(whole.op, whole, inputs[:-2], tracer)
+    return [draws[whole.default_output().index], *(nothing() for _ in apply.outputs[1:])]
 
 
 @translate.register

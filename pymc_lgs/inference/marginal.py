@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -53,11 +53,6 @@ class Marginal:
             reference = conditional.coefficients(theta[None])[0]
         self._centre(reference)
         self._require_solvable(reference)
-
-    @classmethod
-    def of(cls, model: Any) -> Self:
-        """Trace, split and integrate a model."""
-        return cls(Conditional.of(model))
 
     def _centre(self, coefficients: Array) -> None:
         self.integrator = integrator(self.conditional.family, coefficients)
