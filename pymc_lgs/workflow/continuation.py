@@ -47,12 +47,15 @@ class Fresh(NamedTuple):
         Takes a generator, the shape of the batch to draw, and a batch for each of `needs`.
     density : Node or None
         Its log density, up to a constant, if that is Gaussian.
+    is_threadsafe : bool
+        Whether `draw` keeps no state and leaves PyTensor's settings alone.
     """
 
     input: Node
     needs: list[Node]
     draw: Draw
     density: Node | None = None
+    is_threadsafe: bool = False
 
 
 def is_elementwise(rv: Any, tracer: Tracer) -> bool:
@@ -86,7 +89,7 @@ def standard_normal(shape: Shape, tracer: Tracer) -> Fresh:
     """Return independent noise."""
     noise = tracer.input("noise", shape)
     density = ops.combine(ps.mul, -0.5, ops.combine(ps.sqr, noise))
-    return Fresh(noise, [], lambda rng, size, _: rng.standard_normal(size), density)
+    return Fresh(noise, [], lambda rng, size, _: rng.standard_normal(size), density, True)
 
 
 def elementwise_draw(
@@ -109,7 +112,7 @@ def elementwise_draw(
             return pm.draw(rebuilt, random_seed=rng, mode=mode)
 
     value = tracer.input(rv.name, shape, rv.dtype)
-    return value, Fresh(value, parameters, draw)
+    return value, Fresh(value, parameters, draw, is_threadsafe=isinstance(op, RandomVariable))
 
 
 def elementwise_mean(rv: Any, parameters: list[Node], tracer: Tracer) -> Node:

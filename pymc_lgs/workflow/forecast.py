@@ -11,18 +11,23 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Plan, constant
-from pymc_lgs.graph.node import Node, UntraceableError
+from pymc_lgs.graph.node import Node, UntraceableError, ordered
+from pymc_lgs.graph.scan import Loop
 from pymc_lgs.inference.change import Change, Key
-from pymc_lgs.inference.draws import chunks
 from pymc_lgs.inference.lineage import lineage
 from pymc_lgs.inference.merging import Axis, Merged
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.linear_map import row_slices
+from pymc_lgs.solvers.parametric import chunks
 from pymc_lgs.workflow.continuation import Fresh
 from pymc_lgs.workflow.extension import Extension
 from pymc_lgs.workflow.guards import EntangledError, MisfitError, ReinterpretedError
+
+_MOST_FLOATS = 2**22
+_FEWEST_DRAWS = 32
+_SECONDS_PER_ELEMENT = 2e-9
 
 
 def requested(change: Change, var_names: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
@@ -128,16 +133,30 @@ class Forecast:
         plans = [Plan(fresh.needs, inputs) for fresh in self.fresh]
         last = Plan(list(self.nodes.values()), inputs)
         drawn = {name: np.empty((count, *n.shape), n.dtype) for name, n in self.nodes.items()}
-        # Each draw's matrices are too small for BLAS's threads to do more than wait on each other.
-        with blas.single_threaded():
-            for rows in chunks(count, sum(plan.width for plan in (*plans, last))):
-                batches = [batch[rows] for batch in given.values()]
-                for fresh, plan in zip(self.fresh, plans):
-                    size = (rows.stop - rows.start, *fresh.input.shape)
-                    batches.append(fresh.draw(rng, size, plan(*batches)))
-                for (name, store), batch in zip(drawn.items(), last(*batches)):
-                    store[rows] = require_finite(name, batch)
+
+        def fill(rows: slice, rng: np.random.Generator) -> None:
+            batches = [batch[rows] for batch in given.values()]
+            for fresh, plan in zip(self.fresh, plans):
+                size = (rows.stop - rows.start, *fresh.input.shape)
+                batches.append(fresh.draw(rng, size, plan(*batches)))
+            for (name, store), batch in zip(drawn.items(), last(*batches)):
+                store[rows] = require_finite(name, batch)
+
+        width = 1 + sum(plan.width for plan in (*plans, last))
+        if self._is_threadsafe():
+            jobs = chunks.slices(count, width / 8, min(_FEWEST_DRAWS, _MOST_FLOATS // width))
+            seconds = _SECONDS_PER_ELEMENT * count * (stored + last.work)
+        else:
+            jobs, seconds = row_slices(count, _MOST_FLOATS // width), 0.0
+        chunks.run_random(fill, jobs, seconds, rng)
         return drawn
+
+    def _is_threadsafe(self) -> bool:
+        """Whether nothing that a draw runs may keep state, as a user's operation might."""
+        outputs = [*self.nodes.values(), *(node for fresh in self.fresh for node in fresh.needs)]
+        below = ordered(outputs, lambda node: node.inputs if node.sources else ())
+        foreign = any(node.sources and isinstance(node.op, ops.Opaque | Loop) for node in below)
+        return not foreign and all(fresh.is_threadsafe for fresh in self.fresh)
 
     def _extended(self, variables: list[Any]) -> list[Extension]:
         change = self._change
