@@ -11,7 +11,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.node import Node, literal
 from pymc_lgs.solvers import blas
-from pymc_lgs.solvers.linear_map import row_slices, stacked_mixing
+from pymc_lgs.solvers.linear_map import Part, row_slices, stacked_mixing
 from pymc_lgs.solvers.problem import AffineMap, Problem
 
 _CHUNK_FLOATS = 2**19
@@ -25,32 +25,29 @@ class Absorbed(NamedTuple):
     transformations, which lose no digits to cancellation; `form` holds what is not a square.
     """
 
-    root: sparse.csr_array
+    root: Array | sparse.csr_array
     form: sparse.csr_array
-    linear: sparse.csr_array
+    linear: Array
 
     @classmethod
     def of(cls, problem: Problem, constant: float) -> Self:
         """Reduce a problem, plus a constant."""
         width = problem.size + 1
-        root, form = sparse.csr_array((0, width)), sparse.csr_array((width, width))
+        pieces, form = [sparse.csr_array((0, width))], sparse.csr_array((width, width))
         with blas.single_threaded():
             for residual, weight, partner in problem.blocks:
                 weights = np.broadcast_to(weight, residual.offset.shape)
                 if partner is None and (weights >= 0).all():
                     for rows in _scaled_rows(residual, np.sqrt(weights)):
-                        root = _reduced(sparse.vstack([root, rows], format="csr"))
+                        pieces.append(rows)
+                        if sum(piece.shape[0] for piece in pieces[1:]) >= _SPARSE_CHUNK_ROWS:
+                            pieces = [_reduced(pieces)]
                 else:
                     right = sparse.diags_array(weights) @ _augmented(partner or residual)
                     form = form + _augmented(residual).T @ right
+            root = _reduced(pieces)
         slope = np.zeros(problem.size) if problem.linear is None else problem.linear
-        return cls(root, form, sparse.csr_array([np.append(slope, problem.constant + constant)]))
-
-    def plus(self, other: "Absorbed") -> "Absorbed":
-        """Return the sum of two log densities."""
-        with blas.single_threaded():
-            root = _reduced(sparse.vstack([self.root, other.root], format="csr"))
-        return Absorbed(root, self.form + other.form, self.linear + other.linear)
+        return cls(root, form, np.append(slope, problem.constant + constant))
 
     def substituted(self, matrix: sparse.csr_array) -> "Absorbed":
         """Return the same density as a function of ``y``, where ``x = matrix @ y``."""
@@ -60,20 +57,47 @@ class Absorbed(NamedTuple):
     def nodes(self, latents: Sequence[Node]) -> list[Node]:
         """Return terms that add up to the density, with the latents end to end as ``z``."""
         x = ops.take(np.arange(self.root.shape[1]), *latents, literal(1.0))
-        squares = [ops.combine(ps.sqr, _product(self.root, x))] if self.root.nnz else []
+        squares = [ops.combine(ps.sqr, _product(self.root, x))] if self.root.size else []
         squares += [ops.combine(ps.mul, x, _product(self.form, x))] if self.form.nnz else []
-        return [_product(self.linear, x), *(ops.combine(ps.mul, -0.5, s) for s in squares)]
+        return [
+            ops.combine(ps.mul, literal(self.linear), x),
+            *(ops.combine(ps.mul, -0.5, s) for s in squares),
+        ]
 
 
-def _product(matrix: sparse.csr_array, x: Node) -> Node:
-    if 4 * matrix.nnz > np.prod(matrix.shape) and matrix.shape[0] > 1:
-        column = linalg.matmul(literal(matrix.toarray()), ops.reshape(x, (x.size, 1)))
-        return ops.reshape(column, matrix.shape[:1])
-    return ops.linear(matrix, x, matrix.shape[:1])
+def _product(matrix: Array | sparse.csr_array, x: Node) -> Node:
+    if not isinstance(matrix, np.ndarray):
+        if 4 * matrix.nnz <= np.prod(matrix.shape) or matrix.shape[0] == 1:
+            return ops.linear(matrix, x, matrix.shape[:1])
+        matrix = matrix.toarray()
+    column = linalg.matmul(literal(matrix), ops.reshape(x, (x.size, 1)))
+    return ops.reshape(column, matrix.shape[:1])
 
 
 def _augmented(affine: AffineMap) -> sparse.csr_array:
-    return sparse.hstack([affine.matrix.tocsr(), sparse.csr_array(affine.offset[:, None])], "csr")
+    """Return the matrix with the offset as one more column."""
+    (panels, scattered), (rows, size) = affine.matrix.split(), affine.matrix.shape
+    dense = np.column_stack([*(values for values, _ in panels), affine.offset])
+    # Listing every element is far quicker than letting SciPy look for those that are not zero.
+    columns, pointers = np.tile(np.arange(dense.shape[1]), rows), np.arange(rows + 1)
+    listed = sparse.csr_array((dense.ravel(), columns, pointers * dense.shape[1]), dense.shape)
+    total = listed @ _mixing(panels, size)
+    if scattered is None:
+        return total
+    return total + sparse.csr_array(
+        (scattered.data, scattered.indices, scattered.indptr), total.shape
+    )
+
+
+def _mixing(panels: list[Part], size: int) -> sparse.csr_array:
+    """Return where the columns of dense parts, and then the offset, go."""
+    own = stacked_mixing(panels, size) if panels else sparse.csr_array((0, size))
+    parts = (
+        np.append(own.data, 1.0),
+        np.append(own.indices, size),
+        np.append(own.indptr, own.nnz + 1),
+    )
+    return sparse.csr_array(parts, (own.shape[0] + 1, size + 1))
 
 
 def _scaled_rows(residual: AffineMap, scales: Array) -> Iterator[sparse.csr_array]:
@@ -83,9 +107,10 @@ def _scaled_rows(residual: AffineMap, scales: Array) -> Iterator[sparse.csr_arra
     if scattered is not None or not panels:
         for chunk in row_slices(len(scales), _SPARSE_CHUNK_ROWS):
             rows = _augmented(AffineMap(matrix.rows(chunk), offset[chunk]))
-            yield sparse.diags_array(scales[chunk]) @ rows
+            rows.data *= np.repeat(scales[chunk], np.diff(rows.indptr))
+            yield rows
         return
-    mixing = sparse.block_diag([stacked_mixing(panels, matrix.shape[1]), [[1.0]]], "csr")
+    mixing = _mixing(panels, matrix.shape[1])
     width = mixing.shape[0]
     upper = np.empty((0, width))
     for chunk in row_slices(len(scales), max(_CHUNK_FLOATS // width, 4 * width)):
@@ -94,11 +119,12 @@ def _scaled_rows(residual: AffineMap, scales: Array) -> Iterator[sparse.csr_arra
     yield sparse.csr_array(sparse.csr_array(upper) @ mixing)
 
 
-def _reduced(rows: sparse.csr_array) -> sparse.csr_array:
+def _reduced(pieces: list[sparse.csr_array]) -> sparse.csr_array:
     """Return few rows with the same Gram matrix, and no link between latents that it lacks.
 
     Rows that touch the same latents, such as those of one group, are reduced together.
     """
+    rows = sparse.vstack(pieces, format="csr")
     count, width = rows.shape
     rows.sum_duplicates()
     common = np.bincount(rows.indices, minlength=width) > count // 4

@@ -198,8 +198,8 @@ class Posterior:
             If the batch is not just more rows that are independent given the latents.
         """
         with self._lock:
-            traced, history = updated(self._traced, self._seen, data, coords)
-        return Posterior(history.conditional(traced), history)
+            conditional, history = updated(self._traced, self._seen, data, coords)
+        return Posterior(conditional, history)
 
     def as_prior(self, *names: str, name: str = "carried") -> dict[str, Any]:
         """Add variables to the enclosing ``with pm.Model()``, with this joint distribution.
@@ -231,11 +231,13 @@ class Posterior:
         # The factorisation is redone on loading, because traced nodes belong to one process.
         used = {term.node for term in self._conditional.terms}
         kept = [term.node in used for term in self._traced.terms]
-        return _loaded, (cloudpickle.dumps(self._traced.model), kept, self._history)
+        with self._lock:
+            history = self._history and self._seen
+        return _loaded, (cloudpickle.dumps(self._traced.model), kept, history)
 
     @cached_property
     def _seen(self) -> History:
-        return self._history or History.of(self._conditional)
+        return History.of(self._solved, self._history)
 
     def __repr__(self) -> str:
         return f"Posterior of {quoted(self.names)} (log normalizer {self.log_normalizer:.6g})"

@@ -18,43 +18,67 @@ from pymc_lgs.inference.absorbed import Absorbed
 from pymc_lgs.inference.change import Change
 from pymc_lgs.inference.lineage import all_inputs, lineage
 from pymc_lgs.inference.merging import Merged, agree, corner, is_old
+from pymc_lgs.inference.quotient import quotient
+from pymc_lgs.inference.solving import NO_THETA, Solved
+from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.accuracy import TOLERANCE
+from pymc_lgs.solvers.parametric.family import Family
 
 _DATA_ROLES = ("likelihood", "potential")
+_ALWAYS_DENSE = 128
+_MOST_ERROR = TOLERANCE / 10
 _REFIT = "Fit the model to all the data instead."
 
 
 class History(NamedTuple):
-    """What stands in for the data of a posterior that has been updated.
+    """What stands in for rows that are no longer held.
 
     Attributes
     ----------
     likelihood : Absorbed
-        Of all rows so far.
+        Of those rows.
     forgotten : frozenset of str
-        The named variables that depend on rows that are no longer held.
+        The named variables that depend on them.
+    error : float
+        The relative error that quotients have added up to.
     """
 
     likelihood: Absorbed
     forgotten: frozenset[str] = frozenset()
+    error: float = 0.0
 
     @classmethod
-    def of(cls, conditional: Conditional) -> "History":
-        """Reduce the data of a first fit."""
+    def of(cls, fit: Solved, earlier: "History | None") -> "History":
+        """Reduce all the data of a fit, which includes any `earlier` history."""
+        conditional = fit.conditional
+        traced, (forgotten, error) = (
+            conditional.traced,
+            earlier[1:] if earlier else (frozenset(), 0.0),
+        )
+        if _is_dense(conditional.family) and not conditional.extraction.implied:
+            terms = [term for term in conditional.terms if term.role not in _DATA_ROLES]
+            prior = Conditional(traced, conditional.gaussian, terms, imply=False)
+            [prior_rest], [coefficients] = prior.evaluate(NO_THETA)
+            shift = conditional.evaluate(NO_THETA)[0][0] - prior_rest
+            with np.errstate(all="ignore"), blas.threads_for(10 * prior.family.size**3):
+                likelihood, loss = quotient(fit.solution, prior.family.at(coefficients), shift)
+            if error + loss < _MOST_ERROR:
+                return cls(likelihood, forgotten, error + loss)
         terms = [term for term in conditional.terms if term.role in _DATA_ROLES]
-        return cls(_absorbed(conditional.traced, terms))
+        return cls(_absorbed(traced, terms), forgotten, error)
 
-    def conditional(self, traced: TracedModel) -> Conditional:
-        """Return the model with this history in place of its own data."""
+    def conditional(self, traced: TracedModel, batch: Sequence[Term] = ()) -> Conditional:
+        """Return the model with this history and a batch in place of its own data."""
         terms = [term for term in traced.terms if term.role not in _DATA_ROLES]
         nodes = self.likelihood.nodes(_inputs(traced))
         terms += [Term("the data", "likelihood", node) for node in nodes]
-        return Conditional(traced, list(traced.variables), terms)
+        return Conditional(traced, list(traced.variables), [*terms, *batch])
 
 
 def updated(
     old: TracedModel, history: History, data: Mapping[str, Any], coords: Mapping[str, Any] | None
-) -> tuple[TracedModel, History]:
-    """Return the model and the history after a batch. `old` must be traced from a `Snapshot`."""
+) -> tuple[Conditional, History]:
+    """Return the model after a batch, and the history in it. `old` must be from a `Snapshot`."""
     merged = Merged(Change(old, data, coords), reuse=False)
     model = old.model
     merged.require(lineage([*model.basic_RVs, *model.potentials]) | merged.change.responses)
@@ -73,10 +97,19 @@ def updated(
     changed = _descendants(merged, list(merged.values))
     _require_no_summaries(merged, new, changed)
     _require_same_latents(merged, new, on_rows)
-    batch = _absorbed(new, _new_terms(merged, new, changed))
-    likelihood = history.likelihood.substituted(_embedding(old, new)).plus(batch)
+    batch, likelihood = _new_terms(merged, new, changed), history.likelihood
+    if any(a.shape != b.shape for a, b in zip(_inputs(old), _inputs(new))):
+        likelihood = likelihood.substituted(_embedding(old, new))
     names = {name for name, variable in model.named_vars.items() if variable in on_rows}
-    return new, History(likelihood, history.forgotten | (names - new.variables.keys()))
+    history = History(likelihood, history.forgotten | (names - new.variables.keys()), history.error)
+    return history.conditional(new, batch), history
+
+
+def _is_dense(family: Family) -> bool:
+    """Whether a dense root would cost little more than one that follows the sparsity."""
+    products = [product for block in family.blocks for product in block.residual.products]
+    widest = max((min(product.matrix.shape) for product in products), default=0)
+    return 0 < family.size <= max(_ALWAYS_DENSE, 2 * widest)
 
 
 def _inputs(traced: TracedModel) -> list[Node]:
@@ -87,11 +120,11 @@ def _absorbed(traced: TracedModel, terms: Sequence[Term]) -> Absorbed:
     """Reduce terms to a function of the latents' inputs, whatever unknowns suit them best."""
     conditional = Conditional(traced, list(traced.variables), terms)
     family, extraction = conditional.family, conditional.extraction
-    rest, [coefficients] = conditional.evaluate(np.empty((1, 0)))
+    rest, [coefficients] = conditional.evaluate(NO_THETA)
     shift = rest[0] - extraction.log_jacobian(coefficients)
     with np.errstate(all="ignore"):
         absorbed = Absorbed.of(family.at(coefficients), shift)
-    if not all(np.isfinite(matrix.data).all() for matrix in absorbed):
+    if not all(np.isfinite(part.sum()) for part in absorbed):
         raise conditional.not_finite()
     if not extraction.implied:
         return absorbed

@@ -282,3 +282,35 @@ def test_threads_share_a_posterior():
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(use, [lgs.posterior(regression())] * 16))
     np.testing.assert_array_equal(results, [use(lgs.posterior(regression()))] * 16)
+
+
+@pytest.mark.parametrize("level", [0.0, 1e9])
+def test_a_quotient_stands_in_for_the_rows_only_where_it_keeps_its_digits(level):
+    with pm.Model() as model:
+        mu = pm.Normal("level", level, 1) + pm.Data("x", X[:30]) @ pm.Normal("beta", shape=3)
+        pm.Normal("y", mu, SD, observed=pm.Data("y_data", level + Y[:30].round()))
+    post = lgs.posterior(model).update({"x": X[30:], "y_data": level + Y[30:].round()})
+    mean, cov, _ = textbook.regression(np.c_[np.ones(N), X], Y.round(), np.eye(4), SD)
+    assert bool(post._history.error) == (level == 0)
+    np.testing.assert_allclose(post.joint().cov, cov, atol=1e-12)
+    np.testing.assert_allclose(post["beta"].mean, mean[1:], atol=1e-8 + 1e-15 * level)
+
+
+def test_a_convex_potential_is_not_taken_for_a_square():
+    with regression() as model:
+        pm.Potential("spread", 0.4 * pm.Normal("other") ** 2)
+    post = lgs.posterior(model).update(batch(slice(30, N)))
+    assert post["other"].sd == pytest.approx(0.2**-0.5, rel=1e-10)
+
+
+def test_a_sparse_model_with_many_latents():
+    codes = RNG.integers(300, size=N)
+    with pm.Model() as model:
+        mu = pm.Data("x", X[:30]) @ pm.Normal("beta", shape=3)
+        mu += pm.Normal("u", shape=300)[pm.Data("g", codes[:30])]
+        pm.Normal("y", mu, SD, observed=pm.Data("y_data", Y[:30]))
+    post = lgs.posterior(model)
+    for rows in (slice(30, 70), slice(70, N)):
+        post = pickle.loads(pickle.dumps(post.update(batch(rows) | {"g": codes[rows]})))
+    assert post._history.likelihood.root.nnz <= 5 * N
+    assert_fit(post, np.hstack([X, np.eye(300)[codes]]))
