@@ -18,6 +18,7 @@ from pymc_lgs.inference.sample import sample
 from pymc_lgs.workflow.averaging import averaged
 from pymc_lgs.workflow.elpd import CrossValidation, exact_result, labeller, sampled_result
 from pymc_lgs.workflow.observations import Observations
+from pymc_lgs.workflow.provenance import require_same_fit
 from pymc_lgs.workflow.scoring import AtDraws, Scorer
 
 _FEWEST_DRAWS = 100
@@ -118,10 +119,7 @@ def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[s
 def _require_fit_of(observations: Observations, idata: Any) -> None:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise TypeError("`idata` must be a DataTree with a posterior. Pass `groups` by keyword.")
-    fitted = idata["observed_data"].data_vars if "observed_data" in idata.children else {}
-    for name, data in observations.data.items():
-        if name in fitted and not np.array_equal(np.unique(fitted[name]), np.unique(data)):
-            raise ValueError(f"`idata` was fitted to other data for '{name}' than the model holds.")
+    require_same_fit(idata, observations.traced, "Sample again, or leave `idata` out.")
 
 
 def _thinned(given: dict[Node, Array], most: int) -> tuple[dict[Node, Array], int]:

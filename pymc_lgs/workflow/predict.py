@@ -18,7 +18,7 @@ from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError
 from pymc_lgs.gaussian import Gaussian, SolvedGaussian
 from pymc_lgs.graph import ops
-from pymc_lgs.graph.evaluate import Plan, constant
+from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import ordered
 from pymc_lgs.inference.change import Change
 from pymc_lgs.inference.draws import require_counts
@@ -29,6 +29,7 @@ from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.workflow.forecast import Forecast, requested, require_finite
+from pymc_lgs.workflow.provenance import require_same_fit
 
 
 def predict(
@@ -208,28 +209,9 @@ def _completed(
     idata: xr.DataTree, traced: TracedModel, names: list[str], rng: np.random.Generator
 ) -> xr.DataTree:
     """Check that draws are of this fit, and add the Gaussian variables if they lack any."""
-    _require_same_fit(idata, traced)
+    require_same_fit(
+        idata, traced, "Leave the model with the data of the fit, and pass the new data in `data`."
+    )
     if all(name in idata["posterior"] for name in names):
         return idata
     return recovered(idata, Conditional(traced, partition(traced).gaussian), names, rng)
-
-
-def _require_same_fit(idata: xr.DataTree, traced: TracedModel) -> None:
-    model = traced.model
-    for group in {"constant_data", "observed_data"} & idata.children.keys():
-        for name, array in idata[group].data_vars.items():
-            if name not in model.named_vars or array.dtype == object:
-                continue
-            held, recorded = np.atleast_1d(constant(traced.node(str(name))), array.to_numpy())
-            same = held.shape == recorded.shape and (
-                np.array_equal(held, recorded)
-                or np.allclose(held, recorded, rtol=1e-7, atol=0, equal_nan=True)
-            )
-            if not same:
-                raise ValueError(
-                    f"`idata` was fitted to other values of '{name}' than the model holds now. "
-                    "Leave the model with the data of the fit, and pass the new data in `data`."
-                )
-    for dim, labels in idata["posterior"].indexes.items():
-        if model.coords.get(dim) is not None and not labels.isin(model.coords[dim]).all():
-            raise ValueError(f"`idata` has other labels for '{dim}' than the model holds now.")

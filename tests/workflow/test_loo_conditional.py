@@ -135,7 +135,7 @@ def test_draws_that_do_not_belong_are_refused(multilevel):
     model, idata = multilevel
     other = idata.copy()
     other["observed_data"] = idata["observed_data"].to_dataset() + 1
-    with pytest.raises(ValueError, match="other data"):
+    with pytest.raises(ValueError, match="other values of 'y'"):
         lgs.loo(model, other)
     with pytest.raises(ValueError, match="no draws of 'tau'"):
         lgs.loo(model, lgs.sample(50, model=model, var_names=["sigma"], random_seed=1))
