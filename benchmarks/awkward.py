@@ -30,6 +30,16 @@ def heteroscedastic(rows=5000, columns=10, noisy=5):
     return model
 
 
+def autoregressive_errors(rows=3000, columns=10):
+    X, y = regression_data(rows, columns)
+    with pm.Model() as model:
+        errors = y - pm.Normal("intercept") - X @ pm.Normal("beta", shape=columns)
+        rho, start = pm.Normal("rho", 0, 0.5, shape=2), pm.Normal.dist(0, 3)
+        process = pm.AR.dist(rho, pm.HalfNormal("sigma"), init_dist=start, shape=rows)
+        pm.Potential("y", pm.logp(process, errors))
+    return model
+
+
 def lasso(rows=1000, columns=15):
     X, y = regression_data(rows, columns)
     with pm.Model() as model:

@@ -93,6 +93,7 @@ for name, build in {
     "400 very unbalanced groups": lambda: models.varying_slopes(6000, 400, balance=0.2),
     "three crossed factors": lambda: models.crossed(9000, (500, 120, 12)),
     "three nested factors": lambda: models.crossed(9000, (1200, 120, 12), nested=True),
+    "regression with AR(2) errors": awkward.autoregressive_errors,
     "local level as a cumsum": lambda: models.local_level(700, spelling="cumsum"),
 }.items():
     against_nuts("shapes", name, build, samplers=["nutpie"])

@@ -13,7 +13,7 @@ from pymc_lgs.analysis.conditional import Conditional, side_by_side, total
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.gradient import gradients
-from pymc_lgs.graph.linalg import MatMul
+from pymc_lgs.graph.linalg import MatMul, Solve
 from pymc_lgs.graph.node import Node, UntraceableError, literal, ordered
 from pymc_lgs.inference.hyperparameters import Samplers
 from pymc_lgs.inference.marginal import Marginal
@@ -22,16 +22,18 @@ from pymc_lgs.samplers.target import SamplerFailed
 
 # Fitted to nutpie with a warm compile cache, on models that it finds easy.
 _SETUP_SECONDS = 0.9
-_TUNING, _STEPS, _PARALLEL_CHAINS = 400, 7, 2
+_TUNING, _FEWEST_STEPS, _PARALLEL_CHAINS = 400, 7, 2
+_STEPS_IN_ONE_DIMENSION = 2.2  # they grow as the fourth root of the dimension
 _SECONDS_PER_GRADIENT = 4e-6
 _SECONDS_PER_ELEMENT = 6e-10
 _SECONDS_PER_PRODUCT = 2.6e-10
+_SECONDS_PER_SOLVED = 3e-8
 _WORTH_OF_A_DRAW = 1.8  # in ours: NUTS is antithetic on an easy model
 
 _PILOT_WALKERS = 4
-_PILOT_SHARE = 0.3
+_PILOT_SHARE = 0.2
 _HARMLESS_INFLATION = 3.0
-_USUAL_SLOWDOWN, _WORST_SLOWDOWN = 5.0, 60.0
+_USUAL_SLOWDOWN, _WORST_SLOWDOWN = 15.0, 60.0
 
 
 def nuts_is_faster(
@@ -45,7 +47,9 @@ def nuts_is_faster(
     conditional, chains, draws = marginal.conditional, settings["chains"], settings["draws"]
     if conditional.discrete.any():
         return False
-    rounds = -(-chains // _PARALLEL_CHAINS) * (_TUNING + draws) * _STEPS
+    size = len(conditional.start) + conditional.family.size
+    steps = max(_FEWEST_STEPS, _STEPS_IN_ONE_DIMENSION * size**0.25)
+    rounds = -(-chains // _PARALLEL_CHAINS) * (_TUNING + draws) * steps
     at_best = _SETUP_SECONDS + rounds * _gradient_seconds(conditional)
     ours = seconds + marginal.integrator.draw_cost * chains * draws
     handicap = _WORTH_OF_A_DRAW * ours / at_best
@@ -53,7 +57,7 @@ def nuts_is_faster(
         return handicap > 1
     try:
         gradient = samplers.gradient
-        if _PILOT_WALKERS * FEWEST_GRADIENTS * gradient.cost > _PILOT_SHARE * at_best:
+        if _PILOT_WALKERS * FEWEST_GRADIENTS * gradient.cost > _PILOT_SHARE * min(at_best, ours):
             return handicap > _USUAL_SLOWDOWN
         theta = approach(gradient, np.tile(conditional.start, (_PILOT_WALKERS, 1)), rng).points
         return not _inflation(marginal, theta, rng) / _HARMLESS_INFLATION - 1 > handicap
@@ -70,6 +74,8 @@ def _gradient_seconds(conditional: Conditional) -> float:
 def _node_seconds(node: Node) -> float:
     if not (node.sources and node.inputs):
         return 0.0
+    if isinstance(node.op, Solve):
+        return _SECONDS_PER_SOLVED * node.size
     products = node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
     return _SECONDS_PER_ELEMENT * node.op.work(node) + _SECONDS_PER_PRODUCT * products
 

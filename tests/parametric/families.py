@@ -92,6 +92,23 @@ def noise_by_group(rows=600, columns=12, groups=3, in_weights=False):
     return case(columns + 1, [diagonal(range(columns + 1), 0.5), data], np.linspace(1, 2, groups))
 
 
+def lagged_errors(rows=200, columns=5, scales=1):
+    """Regression with AR(1) errors. Each scale has two coefficients: 1 / sigma, rho / sigma."""
+    X, y = _data(rows + 1, columns)
+    now = 1 + 2 * (np.arange(rows) % scales)
+    select = entries(rows, (np.arange(rows) + 1, 1.0, now), (np.arange(rows), -1.0, now + 1))
+    slopes = DenseProduct(select, X, diagonal(range(columns), -1.0))
+    data = form(rows, (CONSTANT, y[1:], now), (CONSTANT, -y[:-1], now + 1), products=[slopes])
+    return case(columns, [diagonal(range(columns), 0.5), data], np.tile([1.4, 0.8], scales))
+
+
+def negated(build):
+    """The same family, its priors having a negative weight and a negative coefficient."""
+    family, reference = build()
+    prior = family.blocks[0]._replace(weights=-1.0, coefficient=len(reference))
+    return case(family.size, [prior, *family.blocks[1:]], [*reference[1:], -1.3])
+
+
 def crossed(rows=1500, users=150, items=40, centred=False, data=None):
     """The coefficients are 1 / sigma and then each factor's sd / sigma, or 1 / sd if centred."""
     rng = np.random.default_rng(0)

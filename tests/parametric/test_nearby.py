@@ -24,6 +24,7 @@ class UnitNoise:
     [
         families.crossed,
         partial(families.crossed, centred=True),
+        partial(families.negated, families.crossed),
         partial(families.shrinkage, scales=20),
         partial(families.noise_by_group, columns=30),
     ],

@@ -27,6 +27,8 @@ MODELS = {
     "noise by row": (partial(families.noise_by_group, rows=90, groups=90), DENSE),
     "weights by row": (partial(families.noise_by_group, 90, 12, 90, in_weights=True), DENSE),
     "narrow noise by row": (partial(families.noise_by_group, 90, 1, 90), DENSE),
+    "lagged errors": (families.lagged_errors, DENSE),
+    "lagged errors, noise by row": (partial(families.lagged_errors, 200, 70, 200), DENSE),
     "crossed": (families.crossed, SPARSE),
     "centred crossed": (partial(families.crossed, centred=True), SPARSE),
     "autoregression": (families.autoregression, SPARSE),

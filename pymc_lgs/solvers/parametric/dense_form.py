@@ -1,6 +1,7 @@
 """A form as a stack of dense matrices, one for each vector of coefficients."""
 
 import numpy as np
+from scipy import sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.solvers.parametric.form import (
@@ -10,6 +11,8 @@ from pymc_lgs.solvers.parametric.form import (
     Entries,
     Form,
 )
+
+_SCATTERED_FLOATS = 20_000
 
 
 class DenseForm:
@@ -70,13 +73,26 @@ class _Product:
         if self._only_gathers:
             return dense[..., self._sources, :]
         if not self._gathers:
-            return _scattered(self._select, coefficients, self._select_shape) @ dense
+            return self._mixed(coefficients, dense)
         scaled = dense[..., self._sources, :] * _values(self._select, coefficients)[:, :, None]
         if self._in_order:
             return scaled
         selected = np.zeros((len(coefficients), self._select_shape[0], dense.shape[-1]))
         selected[:, self._targets] = scaled
         return selected
+
+    def _mixed(self, coefficients: Array, dense: Array) -> Array:
+        select, shape = self._select, self._select_shape
+        if shape[0] * shape[1] < _SCATTERED_FLOATS + 10 * len(select.row):
+            return _scattered(select, coefficients, shape) @ dense
+        stack = np.broadcast_to(dense, (len(coefficients), *dense.shape[-2:]))
+        places = (select.row, select.column)
+        return np.array(
+            [
+                sparse.coo_array((values, places), shape) @ matrix
+                for values, matrix in zip(_values(select, coefficients), stack)
+            ]
+        )
 
 
 def _values(entries: Entries, coefficients: Array) -> Array:

@@ -32,8 +32,8 @@ class Gram(NamedTuple):
     i: Array
     j: Array
     value: Array
-    semidefinite: bool
-    """Whether the block is a sum of squares with no negative weight."""
+    sign: int
+    """That of all weights, if the block is a sum of squares and they agree; otherwise 0."""
     drift: Array
     """For each column of `left`, the relative error of its sums in units of eps."""
 
@@ -50,8 +50,8 @@ def gram(block: FamilyBlock, size: int) -> Gram:
         i, j, value = i[lower], j[lower], value[lower]
         value[i != j] *= 2
     coefficient = int(np.max(block.coefficient)) if uniform else 0
-    semidefinite = squares and bool(np.min(block.weights) >= 0)
-    return Gram(left, right, coefficient, i, j, value, semidefinite, _drift(left, size))
+    sign = squares * (int(np.min(block.weights) >= 0) or -int(np.max(block.weights) <= 0))
+    return Gram(left, right, coefficient, i, j, value, sign, _drift(left, size))
 
 
 def dense_matrix(extension: Extension) -> Array:

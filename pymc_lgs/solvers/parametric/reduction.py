@@ -18,6 +18,7 @@ _SECONDS_PER_TERM = 4e-9
 _SECONDS_PER_GRAM = 5e-4
 _MOST_LISTED_TERMS = 2e7
 _QUICKLY_LISTED_TERMS = 1e6
+_MOST_LAGS = 32
 _CHEAP_PAIRS = 1e5
 
 
@@ -64,6 +65,8 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
     reduced: list[FamilyBlock] = []
     direct: list[FamilyBlock] = []
     for block in (*family.blocks, FamilyBlock(family.remainder, -2.0, 0, one)):
+        partner = block.partner and _by_lag(block.partner)
+        block = block._replace(residual=_by_lag(block.residual), partner=partner)
         if _pairs(block) > _CHEAP_PAIRS + 4 * (family.size + 1) ** 2 + _direct_terms(
             block, family.size
         ):
@@ -80,10 +83,24 @@ def split(family: Family) -> tuple[list[FamilyBlock], list[FamilyBlock]]:
     return [block for block in reduced if block.residual.rows], direct
 
 
+def _by_lag(form: Form) -> Form:
+    """Give each coefficient its own product, where a matrix's rows are mixed as by AR errors."""
+    products = []
+    for product in form.products:
+        select = product.select
+        mixes = select.coefficient is not None and np.bincount(select.row, minlength=1).max() > 1
+        ids = np.unique(select.coefficient_ids()) if mixes else ()
+        if 1 < len(ids) <= _MOST_LAGS and not isinstance(product.matrix, CoefficientMatrix):
+            products += [product._replace(select=select.take(select.coefficient == k)) for k in ids]
+        else:
+            products.append(product)
+    return Form(form.rows, form.entries, tuple(products))
+
+
 def direct_cost(block: FamilyBlock, size: int) -> float:
     """Return roughly the seconds that the Gram matrix of `block` takes when formed densely."""
     products = [product for form in forms_of(block) for product in form.products]
-    elements = sum(rows * columns for rows, columns in (each.matrix.shape for each in products))
+    elements = sum(max(m.shape[0], len(select.row)) * m.shape[1] for select, m, _ in products)
     return block.residual.rows * (size + 1) * (2.5e-9 + 1e-11 * size) + 1e-9 * (size**2 + elements)
 
 

@@ -23,6 +23,8 @@ class Reweighting(NamedTuple):
 
     table: Array
     """For each amplitude, the coefficient of the weight and then the factors."""
+    signs: Array
+    """Those of the weights' coefficients at the reference."""
     at_reference: Array
     scale: Array
     """The amplitude that each latent is divided by."""
@@ -51,7 +53,7 @@ class Reweighting(NamedTuple):
         return (1 / amplitudes)[self.scale], change
 
     def _amplitudes(self, coefficients: Array) -> Array:
-        return _absolute(self.table, coefficients) / self.at_reference[:, None]
+        return _absolute(self.table, self.signs[:, None], coefficients) / self.at_reference[:, None]
 
     def _weights(self, amplitudes: Array) -> Array:
         # The product with 0 passes on an amplitude that is not finite.
@@ -63,15 +65,16 @@ def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweigh
     size, start = len(position), 0
     columns, tables, pairs = [], [], []
     for gram in grams:
-        left, right, coefficient, i, j, value, semidefinite, _ = gram
+        left, right, coefficient, i, j, value, sign, _ = gram
         latent = (left.column[i] < size) & (right.column[j] < size)
         if not latent.any():
             continue
-        if not semidefinite:
+        # A Potential such as ``-0.5 / sd**2 * squares`` has a negative coefficient and weight.
+        if not sign * reference[coefficient] > 0:
             return None
         own = left.column < size
         number = np.cumsum(own) - 1 + start
-        pairs.append((number[i[latent]], number[j[latent]], value[latent]))
+        pairs.append((number[i[latent]], number[j[latent]], sign * value[latent]))
         columns.append(position[left.column[own]])
         tables.append(np.vstack([np.full(len(own), coefficient), left.factors])[:, own])
         start += int(own.sum())
@@ -82,7 +85,8 @@ def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweigh
     )
     example, amplitude = distinct(table)
     table = table[:, example]
-    at_reference = _absolute(table, reference)
+    signs = np.sign(reference[table[0]])
+    at_reference = _absolute(table, signs, reference)
 
     # Scale so that the best connected columns keep the weight 1: each latent by its own, which
     # suits a non-centred model, or else all by the same, which suits a centred one. Last, count
@@ -108,10 +112,17 @@ def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweigh
             rows = sparse.csr_array((np.tile(value, 2), places), (start, size))[varies]
             by_latent = sparse.eye_array(size, format="csr")[:, column[varies]]
             return Reweighting(
-                table, at_reference, scale, ratio[:, example], weight[varies], rows, by_latent
+                table,
+                signs,
+                at_reference,
+                scale,
+                ratio[:, example],
+                weight[varies],
+                rows,
+                by_latent,
             )
     return None
 
 
-def _absolute(table: Array, coefficients: Array) -> Array:
-    return np.sqrt(coefficients[table[0]]) * monomials.evaluate(table[1:], coefficients)
+def _absolute(table: Array, signs: Array, coefficients: Array) -> Array:
+    return np.sqrt(signs * coefficients[table[0]]) * monomials.evaluate(table[1:], coefficients)
