@@ -16,7 +16,7 @@ from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import TracedModel, root_model
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError
-from pymc_lgs.gaussian import Gaussian, SolvedGaussian
+from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import ordered
@@ -27,8 +27,8 @@ from pymc_lgs.inference.lineage import all_inputs
 from pymc_lgs.inference.marginalize import recovered, variable_draws
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.sample import sample
-from pymc_lgs.solvers.choose import solve
 from pymc_lgs.workflow.forecast import Forecast, requested, require_finite
+from pymc_lgs.workflow.noise import Predictions, isolated_columns
 from pymc_lgs.workflow.provenance import require_same_fit
 
 
@@ -159,13 +159,14 @@ def predictive(
         terms = [node for node in (*terms, *densities) if node.sources]
         extraction = Extraction(terms, inputs, list(nodes.values()))
         forms = {name: extraction.form(node) for name, node in nodes.items()}
+        normals = [fresh.input for fresh in forecast.fresh if not fresh.needs]
+        isolated = isolated_columns(extraction, normals)
 
-    family, ones = extraction.family, np.ones(len(extraction.table))
-    solution = solve(family.at(ones))
+    predictions = Predictions(extraction, isolated)
     gaussians: dict[str, Gaussian] = {}
     for name, form in forms.items():
         layout = forecast.labels.layout(name, nodes[name].shape)
-        gaussians[name] = SolvedGaussian(solution, form.at(ones, family.size), layout)
+        gaussians[name] = predictions.gaussian(form, layout)
         require_finite(name, gaussians[name].mean.to_numpy())
     return gaussians
 

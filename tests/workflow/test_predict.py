@@ -360,3 +360,18 @@ def test_an_observed_parent_is_drawn_and_other_likelihoods_have_means():
     assert_standard((found["second"].values - 2 * found["first"].values) / 0.1)
     means = lgs.predict(model, {"x": [2.0]}, noise=False, **settings)["predictions"]
     np.testing.assert_allclose(means["count"][..., 0], 4 * settings["idata"]["posterior"]["rate"])
+
+
+def test_the_noise_of_many_rows_stays_out_of_the_solver():
+    rng = np.random.default_rng(5)
+    codes, y = rng.integers(4, size=3000), rng.normal(size=3000)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("u", shape=4)[codes], 0.5, observed=y)
+    found = lgs.predictive(model)["y"]
+    variances = 1 / (1 + 4 * np.bincount(codes))
+    assert len(found._signal._solution.mean) == 4
+    np.testing.assert_allclose(found.mean, (4 * variances * np.bincount(codes, y))[codes])
+    np.testing.assert_allclose(found.sd**2, 0.25 + variances[codes])
+    draws = found.sample(400, random_seed=1)
+    assert np.array_equal(draws, found.sample(400, random_seed=1))
+    assert draws.var(axis=0).mean() == pytest.approx(0.25 + variances[codes].mean(), rel=0.01)

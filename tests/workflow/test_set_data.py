@@ -125,7 +125,7 @@ def test_a_posterior_does_not_follow_the_change():
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 @pytest.mark.parametrize(
-    "observed", [[[1.5]], [[0.5], [1.5]], np.where(np.eye(2, 3), np.nan, [1.0, 0, 2])]
+    "observed", [[[0.5, 1, 3]], [[0.5], [1.5]], np.where(np.eye(2, 3), np.nan, [1.0, 0, 2])]
 )
 def test_draws_of_the_same_data_are_accepted_however_pymc_records_it(observed):
     with pm.Model() as model:
