@@ -14,10 +14,15 @@ from scipy import linalg
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers import blas
+from pymc_lgs.solvers.linear_map import LinearMap
+from pymc_lgs.solvers.parametric import chunks
 from pymc_lgs.solvers.problem import AffineMap
 from pymc_lgs.solvers.solution import Solution
 
 _MOST_LATENTS_FOR_QR = 1000
+_SHARED_DRAWS = 2**18
+_FEWEST_DRAWS = 64
+_MOST_CHUNK_FLOATS = 2**21
 
 
 class Layout(NamedTuple):
@@ -161,7 +166,8 @@ class Gaussian(ABC):
         """
         size = self._mean.size
         require_memory(2 * draws * size, f"{draws:,} draws of {size:,} elements", "Ask for fewer.")
-        flat = self._mean + self._deviations(draws, np.random.default_rng(random_seed))
+        flat = self._deviations(draws, np.random.default_rng(random_seed))
+        flat += self._mean
         return flat.reshape(draws, *self._layout.shape)
 
     def __repr__(self) -> str:
@@ -201,8 +207,28 @@ class SolvedGaussian(Gaussian):
         return lower * np.sign(np.diag(lower)) if resolved.all() else None
 
     def _deviations(self, count: int, rng: np.random.Generator) -> Array:
-        noise = rng.standard_normal((count, self._matrix.shape[1])).T
-        return (self._matrix @ self._solution.colour(noise)).T
+        return deviations(self._solution, count, rng, self._matrix)
+
+
+def deviations(
+    solution: Solution, count: int, rng: np.random.Generator, matrix: LinearMap | None = None
+) -> Array:
+    """Return a row for each draw of the latents less their mean, or of `matrix` times those."""
+    size = len(solution.mean)
+    result = np.empty((count, size if matrix is None else matrix.shape[0]))
+
+    def fill(rows: slice, rng: np.random.Generator) -> None:
+        drawn = solution.colour(rng.standard_normal((rows.stop - rows.start, size)).T)
+        result[rows] = (drawn if matrix is None else matrix @ drawn).T
+
+    width = max(size, result.shape[1])
+    if count * width < _SHARED_DRAWS:
+        fill(slice(0, count), rng)
+    else:
+        # A dense factor is read once for each chunk, so a chunk must be worth that.
+        fewest = min(_FEWEST_DRAWS, -(-count // 2), max(_MOST_CHUNK_FLOATS // width, 1))
+        chunks.run_random(fill, chunks.slices(count, width, fewest), np.inf, rng)
+    return result
 
 
 class IndependentGaussian(Gaussian):

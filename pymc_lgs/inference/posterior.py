@@ -18,7 +18,7 @@ from pymc_lgs.analysis.degree import Degrees
 from pymc_lgs.analysis.traced_model import UnreadableModelError
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError, quoted
-from pymc_lgs.gaussian import Gaussian, Layout
+from pymc_lgs.gaussian import Gaussian, Layout, deviations
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
@@ -161,8 +161,9 @@ class Posterior:
             recorder = Recorder(self._conditional, reported(self._model, var_names), count)
             mean, needed = self._solution.mean, self._conditional.plan(recorder.needs)()
         for rows in chunks(count, recorder.width):
-            noise = rng.standard_normal((rows.stop - rows.start, mean.size))
-            recorder.record(self._solution.colour(noise.T).T + mean, needed)
+            z = deviations(self._solution, rows.stop - rows.start, rng)
+            z += mean
+            recorder.record(z, needed)
         return self._labels.tree(
             recorder.result(chains, draws),
             {"diverging": np.zeros((chains, draws), bool)},

@@ -38,3 +38,10 @@ def test_a_singular_gaussian_has_no_density(cov):
     prior = lgs.LinearGaussianSystem(prior_cov=cov, noise_cov=1).prior
     with pytest.raises(ValueError, match="singular"):
         prior.logpdf([0, 0])
+
+
+def test_draws_that_are_made_in_chunks_are_independent():
+    system = lgs.LinearGaussianSystem(prior_mean=np.ones(300), prior_cov=4, noise_cov=4)
+    draws = system.posterior(np.full(300, 3.0)).sample(2000, random_seed=1)
+    assert len(np.unique(draws[:, 0])) == 2000
+    assert (draws.mean(), draws.var()) == pytest.approx((2, 2), abs=0.02)
