@@ -14,11 +14,11 @@ from pymc_lgs.solvers.products import (
     PanelProducts,
     Rounding,
     Side,
-    SparseSum,
     panel_products,
     require_finite,
     symmetric,
 )
+from pymc_lgs.solvers.sparse_sum import SparseSum
 
 # A block whose plain product takes fewer flops is not worth taking apart.
 _SMALL_FLOPS = 2**18

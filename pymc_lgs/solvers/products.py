@@ -147,7 +147,7 @@ def _cross_products(
 
 
 def _transposed_product(matrix: sparse.csr_array, weights: float | Array, values: Array) -> Array:
-    weighted, factor = _weigh_rows(matrix, weights)
+    weighted, factor = weigh_rows(matrix, weights)
     transposed = weighted.T
     if values.flags.c_contiguous:
         return factor * (transposed @ values)
@@ -155,7 +155,7 @@ def _transposed_product(matrix: sparse.csr_array, weights: float | Array, values
     return factor * np.column_stack([transposed @ column for column in values.T])
 
 
-def _weigh_rows(matrix: sparse.csr_array, weights: float | Array) -> tuple[sparse.csr_array, float]:
+def weigh_rows(matrix: sparse.csr_array, weights: float | Array) -> tuple[sparse.csr_array, float]:
     """Return the matrix with its row weights applied, and the factor left to apply after summing.
 
     Adding one rounded number many times builds up error, whereas counts are exact.
@@ -169,77 +169,6 @@ def _weigh_rows(matrix: sparse.csr_array, weights: float | Array) -> tuple[spars
 def product_count(left: sparse.csr_array, right: sparse.csr_array) -> float:
     """Return how many products ``left.T @ right`` takes."""
     return float(np.multiply(np.diff(left.indptr), np.diff(right.indptr), dtype=float).sum())
-
-
-class SparseSum:
-    """A symmetric sparse matrix under construction."""
-
-    def __init__(self, size: int) -> None:
-        self.diagonal = np.zeros(size)
-        self.pieces: list[Pairs] = []
-        self.strips: list[Strip] = []
-        self.rounding = Rounding(np.zeros(size), np.zeros(size))
-
-    def add_dense(self, rows: Array, columns: Array, values: Array) -> None:
-        """Add a dense submatrix and its transpose."""
-        if 4 * np.count_nonzero(values) > len(self.diagonal) * len(columns):
-            shared = np.isin(rows, columns)
-            if 2 * shared.sum() < len(rows):
-                apart = ~shared if shared.any() else slice(None)
-                self.strips.append(Strip(rows[apart], columns, values[apart]))
-                rows, values = rows[shared], values[shared]
-        row, column, value = Strip(rows, columns, values).pairs()
-        self._add_entries(row, column, 2 * value, 0.5)
-
-    def add_product(
-        self, left: sparse.csr_array, weights: float | Array, right: sparse.csr_array | None = None
-    ) -> None:
-        """Add the symmetric part of ``left.T @ (weights * right)``. `right` defaults to `left`."""
-        counts = np.bincount(left.indices)
-        self.rounding.terms[: len(counts)] += counts
-        weighted, factor = _weigh_rows(left, weights)
-        if right is None and self._add_short_rows(left, weighted.data, factor):
-            return
-        other = left if right is None else right
-        require_memory(
-            4 * min(product_count(left, other), np.count_nonzero(counts) * other.shape[1]),
-            f"The precision of {left.shape[1]:,} latents",
-            "Let each observation depend on fewer of them.",
-        )
-        entries = (weighted.T.tocsr() @ other).tocoo()
-        row, column, value = entries.row, entries.col, factor * entries.data
-        if right is None:
-            lower = row >= column
-            self._add_entries(row[lower], column[lower], value[lower], 1.0)
-        else:
-            self._add_entries(row, column, value, 0.5)
-
-    def _add_short_rows(self, matrix: sparse.csr_array, weighted: Array, factor: float) -> bool:
-        """Add rows of at most two entries, which need no sparse product, if these are so."""
-        (rows, size), index, lengths = matrix.shape, matrix.indices, np.diff(matrix.indptr)
-        if (longest := lengths.max(initial=0)) > 2:
-            return False
-        if longest == 2:
-            starts = matrix.indptr[:-1][lengths == 2]
-            first, second = index[starts], index[starts + 1]
-            # Far more rows than latents repeat their pairs, which a sparse product merges.
-            if rows > 4 * size or (first == second).any():
-                return False
-            self.pieces.append(
-                Pairs(first, second, factor * weighted[starts] * matrix.data[starts + 1])
-            )
-        self._add_diagonal(index, weighted * matrix.data, factor)
-        return True
-
-    def _add_entries(self, row: Array, column: Array, value: Array, share: float) -> None:
-        off = row != column
-        self._add_diagonal(row[~off], value[~off], 1.0)
-        self.pieces.append(Pairs(row[off], column[off], share * value[off]))
-
-    def _add_diagonal(self, index: Array, value: Array, factor: float) -> None:
-        sums = factor * np.bincount(index, value)
-        self.diagonal[: len(sums)] += sums
-        self.rounding.magnitude[: len(sums)] += np.abs(sums, out=sums)
 
 
 def require_finite(*numbers: float | Array) -> None:

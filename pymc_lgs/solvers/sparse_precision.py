@@ -16,12 +16,12 @@ from pymc_lgs.solvers.products import (
     PanelProducts,
     Rounding,
     Side,
-    SparseSum,
     Strip,
     panel_products,
     require_finite,
     symmetric,
 )
+from pymc_lgs.solvers.sparse_sum import SparseSum
 
 # Shorter rows never fill enough of the precision to be worth keeping out of it.
 _LONG_ROW = 100

@@ -3,19 +3,8 @@
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.solvers.compiled_blas import (
-    LEFT,
-    LOWER,
-    PLAIN,
-    RIGHT,
-    TRANSPOSED,
-    gemm,
-    potrf,
-    potri,
-    symm,
-    syrk,
-    trsm,
-)
+from pymc_lgs.solvers.compiled_blas import LOWER, PLAIN, RIGHT, TRANSPOSED, gemm, trsm
+from pymc_lgs.solvers.fronts import eliminate_front, invert_front
 from pymc_lgs.solvers.jit import Kernel, helper
 from pymc_lgs.solvers.structure import Structure, find_row
 
@@ -30,11 +19,11 @@ def _shape(structure: Structure, node: int) -> tuple[int, int, int]:
 
 @helper
 def _largest(structure: Structure, nodes: Array) -> tuple[int, int]:
-    """Return the most rows, and the most values, below the diagonal block of these supernodes."""
+    """Return the most rows below the diagonal block of these supernodes, and the most values."""
     rows = values = 0
     for node in nodes:
-        width, _, below = _shape(structure, node)
-        rows, values = max(rows, below), max(values, below * width)
+        width, height, below = _shape(structure, node)
+        rows, values = max(rows, below), max(values, height * width)
     return rows, values
 
 
@@ -124,15 +113,11 @@ def factorise(
     for node in nodes:
         width, height, below = _shape(structure, node)
         panel = values[structure.value_start[node] :]
-        potrf(LOWER, width, panel, height, failed)
-        if failed[0]:
+        if not eliminate_front(panel, width, height, square, failed):
             return np.nan
         for j in range(width):
             log_determinant += 2 * np.log(panel[j * (height + 1)])
         if below:
-            tail = panel[width:]
-            trsm(RIGHT, LOWER, TRANSPOSED, PLAIN, below, width, 1.0, panel, height, tail, height)
-            syrk(LOWER, PLAIN, below, width, 1.0, tail, height, 0.0, square, below)
             _exchange(structure, values, origins, node, square, found, False)
             if len(top):
                 _exchange(structure, top, top_origins, node, square, found, False)
@@ -154,26 +139,12 @@ def invert(structure: Structure, nodes: Array, lower: Array, inverse: Array) -> 
     """Fill in the inverse at supernodes whose ancestors are done (Takahashi's recurrence)."""
     most, most_values = _largest(structure, nodes)
     square, found = np.empty(most * most), np.empty(most, np.uintp)
-    slopes, failed = np.empty(most_values), np.zeros(1, np.int64)
+    scratch, failed = np.empty(most_values), np.zeros(1, np.int64)
     for node in nodes[::-1]:
-        width, height, below = _shape(structure, node)
-        source, panel = lower[structure.value_start[node] :], inverse[structure.value_start[node] :]
-        tail = panel[width:]
-        for j in range(width):
-            for b in range(width):
-                panel[j * height + b] = source[j * height + b]
-            for b in range(below):
-                slopes[j * below + b] = source[j * height + width + b]
-        if below:
-            trsm(RIGHT, LOWER, PLAIN, PLAIN, below, width, -1.0, panel, height, slopes, below)
-        potri(LOWER, width, panel, height, failed)
-        if below:
-            _exchange(structure, inverse, structure.value_start, node, square, found, True)
-            symm(LEFT, LOWER, below, width, 1.0, square, below, slopes, below, 0.0, tail, height)
-            gemm(
-                TRANSPOSED, PLAIN, width, width, below,
-                1.0, slopes, below, tail, height, 1.0, panel, height,
-            )  # fmt: skip
+        width, height, _ = _shape(structure, node)
+        start = structure.value_start[node]
+        _exchange(structure, inverse, structure.value_start, node, square, found, True)
+        invert_front(lower[start:], inverse[start:], width, height, square, scratch, failed)
 
 
 @Kernel
