@@ -111,7 +111,8 @@ class Gaussian(ABC):
     @cached_property
     def precision(self) -> Array:
         """The inverse of `cov`. A singular distribution has none, and raises a ValueError."""
-        return linalg.cho_solve((self._root, True), np.eye(self._mean.size))
+        with blas.threads_for(self._mean.size**3):
+            return linalg.cho_solve((self._root, True), np.eye(self._mean.size))
 
     def _cholesky(self) -> Array | None:
         """Return the lower Cholesky factor of `cov`, or None if rounding hides it."""
@@ -120,7 +121,9 @@ class Gaussian(ABC):
 
     @cached_property
     def _root(self) -> Array:
-        if (root := self._cholesky()) is None:
+        with blas.threads_for(self._mean.size**3):
+            root = self._cholesky()
+        if root is None:
             raise ValueError(
                 "This Gaussian is singular to working precision: some elements are fixed by the "
                 "others, so it has no precision matrix and no density. Use `.cov` or `.sample`."
@@ -145,7 +148,8 @@ class Gaussian(ABC):
         if points.shape != (*leading, *shape):
             raise ValueError(f"`x` has shape {points.shape}, which must end in {shape}.")
         deviations = points.reshape(-1, self._mean.size) - self._mean
-        whitened = linalg.solve_triangular(self._root, deviations.T, lower=True)
+        with blas.threads_for(self._mean.size * deviations.size):
+            whitened = linalg.solve_triangular(self._root, deviations.T, lower=True)
         log_scale = np.log(np.sqrt(2 * np.pi) * np.diag(self._root)).sum()
         return (-0.5 * (whitened**2).sum(axis=0) - log_scale).reshape(leading)[()]
 

@@ -95,7 +95,7 @@ class Cholesky(Op):
         if len(roots) > 1:
             blas.in_parallel(factor, range(len(roots)))
         else:
-            with blas.threads_for(size**3 / 3):
+            with blas.threads_for(size**3):
                 factor(range(len(roots)))
         return roots.reshape(value.shape)
 

@@ -16,7 +16,7 @@ from pymc_lgs.arrays import Array
 
 # Below the first BLAS starts no threads. Below the second, waking them costs more than it saves.
 _THREADED_FLOPS = 1e3
-_WORTH_THREADS_FLOPS = 2e9
+_WORTH_THREADS_FLOPS = 4e9
 
 
 def address(routine: str) -> int:
@@ -91,6 +91,16 @@ single_threaded = _ThreadLimit()
 def threads_for(flops: float) -> AbstractContextManager[Any]:
     """Return a context that holds BLAS to one thread unless its calls are this large."""
     return single_threaded() if _THREADED_FLOPS < flops < _WORTH_THREADS_FLOPS else nullcontext()
+
+
+def in_step[T, R](
+    work: Callable[[Sequence[T]], R], items: Sequence[T], order: int, least: int
+) -> list[R]:
+    """Do as `in_parallel`, unless a factorisation of this `order` runs on BLAS's own threads.
+
+    Those spin for a while after each call, and would take the cores from ours.
+    """
+    return in_parallel(work, items, least) if order**3 < _WORTH_THREADS_FLOPS else [work(items)]
 
 
 def in_parallel[T, R](

@@ -126,7 +126,7 @@ class CovarianceForm(Factor):
                 blas.call("dtrmm", *flags, width, height, 1.0, corner, count, white, width)
                 explained[chunk] = np.einsum("ij,ij->j", white, white)
 
-        blas.in_parallel(fill, row_slices(self.size, max(_CHUNK, CACHED_FLOATS // count)), least=4)
+        blas.in_step(fill, row_slices(self.size, max(_CHUNK, CACHED_FLOATS // count)), count, 4)
         remaining = 1 - self._prior * explained
         # Substitution is slower than a product with the inverse, but its errors cancel.
         if len(sharp := np.flatnonzero(remaining < 1e-3)):

@@ -13,7 +13,7 @@ from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.factor import BreakdownError, Factor, is_selection
 from pymc_lgs.solvers.linear_map import LinearMap, row_slices
-from pymc_lgs.solvers.panels import CACHED_FLOATS, WIDE, row_chunks, used_columns
+from pymc_lgs.solvers.panels import CACHED_FLOATS, least_chunks, row_chunks, used_columns
 from pymc_lgs.solvers.problem import Problem
 from pymc_lgs.solvers.products import symmetric
 
@@ -123,7 +123,7 @@ class DenseFactor(Factor):
                 variances[chunk] = np.einsum("ij,ij->i", roots, roots)
 
         panels = [values for values, _ in rows.split()[0]]
-        blas.in_parallel(fill, row_chunks(panels, count, size), 1 if size >= WIDE else 16)
+        blas.in_step(fill, row_chunks(panels, count, size), size, least_chunks(size))
         return variances
 
 

@@ -112,7 +112,8 @@ class Factor(ABC):
             "Use `.sd`, or take the covariance of a smaller variable.",
         )
         roots = self.roots(rows.toarray().T)
-        return roots.T @ roots
+        with blas.threads_for(count * roots.size):
+            return roots.T @ roots
 
     def _variances_from_roots(self, rows: LinearMap, which: Array | None = None) -> Array:
         """Return the variances of all rows, or some, as sums of squares, which cannot cancel."""

@@ -13,7 +13,7 @@ CACHED_FLOATS = 2**16
 """How many numbers one step of a pass works on."""
 
 WIDE = 512
-"""From this many columns on, BLAS threads pay, and so does skipping a triangle of zeros."""
+"""From this many columns on, it pays to skip a triangle of zeros."""
 
 _WIDE_ROWS = 256
 
@@ -34,6 +34,11 @@ def row_chunks(panels: Sequence[Array], rows: int, columns: int) -> Sequence[sli
         return chunks
     order = np.argsort(ends, kind="stable")
     return [order[chunk] for chunk in chunks]
+
+
+def least_chunks(columns: int) -> int:
+    """Return how many of the `row_chunks` are worth a thread."""
+    return 16 if columns < WIDE // 2 else 2
 
 
 def used_columns(chunk: Array) -> int:
@@ -65,9 +70,10 @@ def _scaled_gram(panels: Sequence[Array], scales: Array | None) -> Array:
     columns = sum(panel.shape[1] for panel in panels)
     chunks = row_chunks(panels, len(panels[0]), columns)
     work = partial(_gram_of_chunks, panels, scales)
-    if columns >= WIDE:
-        return work(chunks)
-    return np.sum(blas.in_parallel(work, chunks), axis=0)
+    total, *others = blas.in_step(work, chunks, columns, least_chunks(columns))
+    for other in others:
+        total += other
+    return total
 
 
 def _gram_of_chunks(

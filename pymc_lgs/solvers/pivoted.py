@@ -4,6 +4,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.solvers import blas
 
 
 def pivoted_root(matrix: Array, rounding: float = 0.0) -> Array:
@@ -17,7 +18,8 @@ def pivoted_root(matrix: Array, rounding: float = 0.0) -> Array:
     divisor = np.where(scale > 0, scale, 1.0)
     tolerance = max(4 * len(matrix) * np.finfo(float).eps, rounding)
     correlation = matrix / divisor / divisor[:, None]
-    upper, pivots, rank, _ = lapack.dpstrf(correlation.T, tol=tolerance, overwrite_a=True)
+    with blas.threads_for(len(matrix) ** 3):
+        upper, pivots, rank, _ = lapack.dpstrf(correlation.T, tol=tolerance, overwrite_a=True)
     root = np.empty((len(matrix), rank))
     root[pivots - 1] = upper[:rank].T * np.tri(len(matrix), rank)
     return root * scale[:, None]

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.gaussian import Gaussian, Layout
+from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.factor import BreakdownError
 from pymc_lgs.solvers.kernel_factor import KernelFactor
 from pymc_lgs.solvers.pivoted import pivoted_root
@@ -101,7 +102,7 @@ class FunctionValues(Gaussian):
 
     def _covariance(self) -> Array:
         whitened = self._factor.whiten(self._cross_cov().T)
-        cov = self._prior_cov() - whitened.T @ whitened
+        cov = self._prior_cov() - _product(whitened.T, whitened)
         if self._observed is not None:
             # Where the noise is small the difference above cancels, and this product does not.
             noise, seen = self._factor.noise, self._observed
@@ -109,9 +110,9 @@ class FunctionValues(Gaussian):
             scaled = np.zeros((len(seen), len(sharp)))
             scaled[sharp, np.arange(len(sharp))] = noise[sharp]
             rows = self._factor.whiten(scaled)
-            cov[seen[sharp]] = rows.T @ whitened
+            cov[seen[sharp]] = _product(rows.T, whitened)
             cov[:, seen[sharp]] = cov[seen[sharp]].T
-            cov[np.ix_(seen[sharp], seen[sharp])] = np.diag(noise[sharp]) - rows.T @ rows
+            cov[np.ix_(seen[sharp], seen[sharp])] = np.diag(noise[sharp]) - _product(rows.T, rows)
         np.fill_diagonal(cov, self._diagonal)
         return cov
 
@@ -119,4 +120,9 @@ class FunctionValues(Gaussian):
         random = self._diagonal > 0
         cancelled = (self._prior_variances[random] / self._diagonal[random]).max(initial=1.0)
         root = pivoted_root(self.cov, min(cancelled * np.finfo(float).eps, 1e-5))
-        return rng.standard_normal((count, root.shape[1])) @ root.T
+        return _product(rng.standard_normal((count, root.shape[1])), root.T)
+
+
+def _product(left: Array, right: Array) -> Array:
+    with blas.threads_for(len(left) * right.size):
+        return left @ right

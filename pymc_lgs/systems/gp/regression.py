@@ -94,7 +94,8 @@ class GaussianProcessRegression:
         seen, residuals, factor = self._fit(y)
         cross = self._kernel(inputs, self._inputs[seen])
         function = FunctionValues(
-            _mean_at(self._mean_func, inputs) + cross @ factor.solve(residuals),
+            _mean_at(self._mean_func, inputs)
+            + np.einsum("ij,j->i", cross, factor.solve(residuals)),
             layout_of(rows),
             factor,
             self._variances(inputs),
