@@ -1,6 +1,8 @@
 """Loops that are compiled by Numba when they are large, and run as plain Python otherwise."""
 
+import inspect
 import threading
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ _INTERPRETED_TOTAL = 30_000_000
 
 _lock = threading.Lock()
 _unregistered: list[tuple[Callable[..., Any], bool]] = []
+_helpers: set[Callable[..., Any]] = set()
 
 
 def helper[F: Callable[..., Any]](function: F) -> F:
@@ -44,6 +47,14 @@ class Kernel:
         return self._compiled(*arguments)
 
 
+def _helper_checksum(function: Callable[..., Any]) -> int:
+    """Return a checksum of the modules whose helpers a kernel's module holds."""
+    held = filter(inspect.isfunction, list(function.__globals__.values()))
+    modules = {inspect.getmodule(callee) for callee in held if callee in _helpers}
+    sources = sorted(inspect.getsource(module) for module in modules if module is not None)
+    return zlib.crc32("".join(sources).encode())
+
+
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     import numba
     from numba.extending import register_jitable
@@ -52,8 +63,11 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
         while _unregistered:
             callee, allocates = _unregistered.pop()
             register_jitable(error_model="numpy", _nrt=allocates)(callee)
+            _helpers.add(callee)
     try:
+        # Numba notices changes only to a kernel's own file, and names its cache after the kernel.
+        function.__qualname__ = f"{function.__name__}_{_helper_checksum(function):x}"
         return numba.njit(function, cache=True, nogil=True, error_model="numpy")
-    except RuntimeError:
-        # Neither the install directory nor the user's cache directory is writable.
+    except (RuntimeError, OSError):
+        # No cache directory is writable, or there is no source.
         return numba.njit(function, nogil=True, error_model="numpy")
