@@ -8,6 +8,8 @@ from scipy import sparse
 
 from pymc_lgs.arrays import Array
 
+_SCALED_FLOATS = 2**18
+
 
 class Part(NamedTuple):
     """The product ``values @ mixing``.
@@ -69,13 +71,13 @@ class LinearMap:
 
     def toarray(self) -> Array:
         """Return the matrix as a new dense array."""
-        total = np.zeros(self.shape)
-        for values, mixing in self.parts:
-            if isinstance(values, np.ndarray):
-                columns, product = mixed(values, mixing)
-                total[:, columns] += product
-            else:
-                total += (values if mixing is None else values @ mixing).toarray()
+        panels, scattered = self.split()
+        total = np.zeros(self.shape) if scattered is None else scattered.toarray(order="C")
+        for values, mixing in panels:
+            # Scaled in pieces, a large panel is not copied whole.
+            for rows in row_slices(len(values), _SCALED_FLOATS // values.shape[1]):
+                columns, product = mixed(values[rows], mixing)
+                total[rows, columns] += product
         return total
 
     def tocsr(self) -> sparse.csr_array:
