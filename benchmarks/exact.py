@@ -37,16 +37,27 @@ def tall(builder, peer, rows=2_000_000, columns=100):
     return Race(ours, {"`lstsq`, mean only": lambda: np.linalg.lstsq(X, y)[:1]})
 
 
-def wide(rows=100, columns=5000):
+def wide(rows=100, columns=5000, floor=True):
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
     X, y = models.regression_data(rows, columns)
     model = models.regression(rows, columns, known=True)
+    ours = partial(solved, model, "beta")
 
     def by_hand():
-        root = linalg.cholesky(25 + 4 * X @ X.T + 0.49 * np.eye(rows), lower=True)
-        gain, white = (linalg.solve_triangular(root, a, lower=True) for a in (4 * X, y))
-        return gain.T @ white, np.sqrt(4 - (gain**2).sum(axis=0))
+        # One library throughout, since the threads of NumPy's BLAS and SciPy's slow each other.
+        inverse = np.linalg.inv(np.linalg.cholesky(25 + 4 * (X @ X.T) + 0.49 * np.eye(rows)))
+        gain = 4 * inverse @ X
+        return inverse @ y @ gain, np.sqrt(4 - np.einsum("ij,ij->j", gain, gain))
 
-    return Race(lambda: solved(model, "beta"), {"Woodbury by hand": by_hand})
+    if floor:
+        return Race(ours, {"Woodbury by hand, unchecked": by_hand})
+    # `BayesianRidge` forms the whole covariance, and takes forty times as long as this.
+    gp = GaussianProcessRegressor(kernels.DotProduct(5.0), alpha=0.49, optimizer=None)
+    scaled, coefficients = 2 * X, 2 * np.eye(columns)
+    return Race(
+        ours, {"scikit-learn": lambda: gp.fit(scaled, y).predict(coefficients, return_std=True)}
+    )
 
 
 def kernel(builder, points=4000):
@@ -59,7 +70,7 @@ def kernel(builder, points=4000):
         if builder:
             gp = lgs.GaussianProcessRegression(x, pm.gp.cov.Matern52(1, 1.0), noise_sd=0.3)
             return moments(gp.posterior(y))
-        return solved(model, "f")
+        return moments(lgs.posterior(model)["f"])
 
     def theirs():
         gp = GaussianProcessRegressor(kernels.Matern(1.0, nu=2.5), alpha=0.09, optimizer=None)
@@ -69,22 +80,31 @@ def kernel(builder, points=4000):
     return Race(ours, {"scikit-learn": theirs}, partial(close, tolerance=1e-6 if builder else 1e-4))
 
 
-def by_spsolve(precision, shift, part=slice(None)):
-    matrix = sparse.csc_array(precision)
-    return {
-        "`spsolve`, mean only": lambda: [
-            sparse.linalg.spsolve(matrix, shift, "MMD_AT_PLUS_A")[part]
-        ]
-    }
+def rotated_kernel(points=4000):
+    """The sds of `f` and of the white noise behind it take four steps of ``points³ / 3`` flops."""
+    model = models.gaussian_process(points, known=True)
+    matrix = np.asfortranarray(np.eye(points) + 1 / points)
+
+    def floor():
+        return [linalg.lapack.dpotrf(matrix, clean=False)[1] for _ in range(4)]
+
+    return Race(lambda: solved(model, "f"), {"four Cholesky factorisations": floor}, agree=None)
 
 
 def field(side):
     (image, seen), model = models.image_data(side), models.field(side)
     steps = sparse.eye_array(side - 1, side, k=1) - sparse.eye_array(side - 1, side)
-    precision = 25 * sparse.kronsum(*[steps.T @ steps] * 2) + sparse.diags_array(
-        0.01 + 4 * seen.ravel()
-    )
-    return Race(lambda: solved(model, "u"), by_spsolve(precision, 4 * (image * seen).ravel()))
+    precision = 25 * sparse.kronsum(*[steps.T @ steps] * 2, format="csc")
+    precision += sparse.diags_array(0.01 + 4 * seen.ravel(), format="csc")
+
+    def theirs():
+        # These settings take a quarter off the time of `spsolve` in its best order.
+        factor = sparse.linalg.splu(
+            precision, "MMD_AT_PLUS_A", 0.0, panel_size=4, options={"SymmetricMode": True}
+        )
+        return [factor.solve(4 * (image * seen).ravel())]
+
+    return Race(lambda: solved(model, "u"), {"SuperLU, mean only": theirs})
 
 
 def large_deterministic(rows=500_000):
@@ -97,18 +117,21 @@ def large_deterministic(rows=500_000):
         basis = X @ linalg.inv(root)
         return basis @ (basis.T @ y), np.sqrt(np.einsum("ij,ij->i", basis, basis))
 
-    return Race(lambda: solved(model, "mean"), {"NumPy by hand": by_hand})
+    return Race(lambda: solved(model, "mean"), {"NumPy by hand, unchecked": by_hand})
 
 
 for name, setup in {
     "regression, 2e6 x 100": partial(tall, False, "lstsq"),
     "regression, 2e6 x 100, floor": partial(tall, False, "X.T @ X"),
     "regression, 2e6 x 100, builder": partial(tall, True, "X.T @ X"),
-    "regression, 100 x 5,000": wide,
+    "regression, 100 x 5,000": partial(wide, floor=False),
+    "regression, 100 x 5,000, floor": wide,
+    "regression, 300 x 20,000, floor": partial(wide, 300, 20_000),
     "GP, 4,000 points": partial(kernel, False),
     "GP, 4,000 points, builder": partial(kernel, True),
+    "GP, 4,000 points, with rotated latents, floor": rotated_kernel,
     "field, 500²": partial(field, 500),
     "field, 1000²": partial(field, 1000),
-    "a Deterministic of 500,000 rows": large_deterministic,
+    "a Deterministic of 500,000 rows, floor": large_deterministic,
 }.items():
     add("exact", name, setup)
