@@ -18,6 +18,7 @@ from pymc_lgs.solvers.sparse_precision import SparseMatrix
 
 # A wider border must be well filled, or else a fill-reducing order does better.
 _WIDEST_SPARSE_BORDER = 32
+_TRY_A_PART_FROM = 100_000
 
 
 def banded_factor(matrix: SparseMatrix, widest: int) -> Factor | None:
@@ -87,8 +88,14 @@ def _inverse_order(order: Array) -> Array:
 def _narrow_band(matrix: SparseMatrix, widest: int) -> _Band | None:
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    size, (row, column, _) = len(matrix.diagonal), matrix.pairs
+    size, (row, column, value) = len(matrix.diagonal), matrix.pairs
     band = _Band(_bandwidth(row, column), None)
+    if band.width > widest and size > _TRY_A_PART_FROM:
+        # A field shows in a part of its latents that it is no band, for a part of the cost.
+        inside = np.maximum(row, column) < size // 8
+        part = Pairs(row[inside], column[inside], value[inside])
+        if _narrow_band(SparseMatrix(matrix.diagonal[: size // 8], part), widest) is None:
+            return None
     if band.width > 2:
         graph = sparse.csr_array((np.ones(len(row), bool), (row, column)), (size, size))
         rank = _inverse_order(reverse_cuthill_mckee(graph + graph.T, symmetric_mode=True))

@@ -23,6 +23,7 @@ from pymc_lgs.solvers.extended import ExtendedFactor
 from pymc_lgs.solvers.factor import BreakdownError, Factor
 from pymc_lgs.solvers.low_rank import updated_factor
 from pymc_lgs.solvers.normal_equations import add_pairs, normal_equations
+from pymc_lgs.solvers.panels import retain_freed_memory
 from pymc_lgs.solvers.problem import Problem
 from pymc_lgs.solvers.solution import Solution
 from pymc_lgs.solvers.sparse_precision import (
@@ -58,6 +59,7 @@ def solve(problem: Problem) -> Solution:
     FloatingPointError
         If the problem holds a number that is not finite.
     """
+    retain_freed_memory()
     # Overflow and NaN are found in the results, where they can be told apart.
     with np.errstate(all="ignore"):
         dense = problem.size <= _ALWAYS_DENSE or is_dense(problem)

@@ -1,7 +1,7 @@
 """Passes over the dense parts of a matrix, a cache-sized run of rows at a time."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,6 +16,17 @@ WIDE = 512
 """From this many columns on, it pays to skip a triangle of zeros."""
 
 _WIDE_ROWS = 256
+_RETAINED_FLOATS = 4_000_000
+
+
+@cache
+def retain_freed_memory() -> None:
+    """Free one large block, untouched, after which glibc keeps smaller ones for reuse.
+
+    Otherwise a pass's temporaries go back to the system and are paged in again, which can
+    take three times as long as the arithmetic.
+    """
+    np.empty(_RETAINED_FLOATS)
 
 
 def row_chunks(panels: Sequence[Array], rows: int, columns: int) -> Sequence[slice | Array]:

@@ -115,6 +115,12 @@ def _add_block(total: SparseSum, block: Block) -> list[LowRank]:
     return updates
 
 
+def _filled_rows(values: Array) -> Array:
+    filled = values[:, 0] != 0
+    filled[~filled] = values[~filled].any(axis=1)
+    return filled
+
+
 def _without_blanks(side: Side) -> Side:
     return [part for part in side[0] if part.values.any()], side[1]
 
@@ -130,7 +136,7 @@ def _long_rows(sides: list[Side], count: int, size: int) -> slice | Array | None
     width = sum(values.shape[1] for values in panels)
     if width > _LONG_ROW and _is_low_rank(count, size, min(width, size) ** 2):
         # Small terms share a block, so a prior's row may stand among the rows of wide data.
-        in_use = np.any([values.any(axis=1) for values in panels], axis=0)
+        in_use = np.any([_filled_rows(values) for values in panels], axis=0)
         for _, matrix in sides:
             in_use |= matrix is not None and np.diff(matrix.indptr) > 1
         return slice(None) if in_use.all() or not in_use.any() else np.flatnonzero(in_use)

@@ -117,7 +117,7 @@ class SupernodalFactor(Factor):
 
     def _substitute(self, work: Array, backward: bool) -> Array:
         if work.ndim == 1:
-            kernels.substitute_vector(self._structure, self._lower, work, backward)
+            (self._backward if backward else self._forward)(work)
         elif work.shape[1] < _MANY_COLUMNS:
             for column in work.T:
                 column[:] = self._substitute(column.copy(), backward)
@@ -125,6 +125,39 @@ class SupernodalFactor(Factor):
             with blas.single_threaded():
                 kernels.substitute_matrix(self._structure, self._lower, work, backward)
         return work
+
+    def _forward(self, work: Array) -> None:
+        def sweep(share: Sequence[int]) -> Array:
+            # Threads add to the same ancestors, so each has a vector of its own.
+            own = np.where(np.isin(self._owners, share, kind="sort"), work, 0.0)
+            for k in share:
+                self._sweep(self._subtrees[k], own, backward=False)
+            return own
+
+        if self._subtrees:
+            swept = blas.in_parallel(sweep, range(len(self._subtrees)), least=1)
+            work[:] = sum(swept, np.where(self._owners < 0, work, 0.0))
+        self._sweep(self._top, work, backward=False)
+
+    def _backward(self, work: Array) -> None:
+        def sweep(share: Sequence[Array]) -> None:
+            for nodes in share:
+                self._sweep(nodes, work, backward=True)
+
+        sweep([self._top])
+        if self._subtrees:
+            blas.in_parallel(sweep, self._subtrees, least=1)
+
+    def _sweep(self, nodes: Array, work: Array, backward: bool) -> None:
+        kernels.substitute_vector(self._structure, nodes, self._lower, work, backward)
+
+    @cached_property
+    def _owners(self) -> Array:
+        """The subtree of each position, or -1 for the top."""
+        owners = np.full(len(self._structure.first) - 1, -1, np.int8)
+        for k, nodes in enumerate(self._subtrees):
+            owners[nodes] = k
+        return owners[self._structure.supernode]
 
     def _threads(self) -> AbstractContextManager[Any]:
         """Let BLAS use threads only where much of the work is in a few large calls."""

@@ -148,12 +148,13 @@ def invert(structure: Structure, nodes: Array, lower: Array, inverse: Array) -> 
 
 
 @Kernel
-def substitute_vector(structure: Structure, lower: Array, work: Array, backward: bool) -> None:
-    """Divide a vector in place by the factor, or going `backward` by its transpose."""
-    count = len(structure.first) - 1
+def substitute_vector(
+    structure: Structure, nodes: Array, lower: Array, work: Array, backward: bool
+) -> None:
+    """Divide a vector in place by some supernodes, or going `backward` by their transpose."""
     local = np.empty(len(work))
-    for step in range(count):
-        node = count - 1 - step if backward else step
+    for step in range(len(nodes)):
+        node = nodes[len(nodes) - 1 - step if backward else step]
         width, height, _ = _shape(structure, node)
         rows = structure.rows[structure.row_start[node] :]
         for b in range(height):
@@ -176,7 +177,7 @@ def substitute_vector(structure: Structure, lower: Array, work: Array, backward:
 
 @Kernel
 def substitute_matrix(structure: Structure, lower: Array, work: Array, backward: bool) -> None:
-    """Do as `substitute_vector` for a C-ordered matrix, which BLAS sees as its transpose."""
+    """Divide a C-ordered matrix, which BLAS sees as its transpose, by the whole factor."""
     count, columns = len(structure.first) - 1, work.shape[1]
     local = np.empty((_largest(structure, np.arange(count))[0], columns))
     for step in range(count):

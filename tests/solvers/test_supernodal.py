@@ -1,21 +1,34 @@
 """The reusable analysis of a sparse pattern, and the factors that share it."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 from pymc_lgs.errors import TooLargeError
+from pymc_lgs.solvers import banded, supernodal
 from pymc_lgs.solvers import structure as structure_module
-from pymc_lgs.solvers import supernodal
 from pymc_lgs.solvers.factor import BreakdownError
 from pymc_lgs.solvers.jit import Kernel
+from pymc_lgs.solvers.sparse_precision import sparse_precision
 from pymc_lgs.solvers.structure import Structure
 from pymc_lgs.solvers.supernodal import SupernodalFactor
 from tests.solvers import models
 
 
+@pytest.fixture
+def three_threads():
+    with threadpool_limits(3):
+        yield
+
+
+@pytest.mark.usefixtures("three_threads")
 @pytest.mark.parametrize("seed", range(40))
 def test_one_structure_serves_many_values(seed, monkeypatch):
     if seed % 2:
@@ -46,6 +59,13 @@ def test_bad_pivot_is_reported(bad):
         SupernodalFactor(structure, np.array([bad]))
 
 
+@pytest.mark.parametrize(("stated", "size"), [(models.field, 24), (models.trend, 200)])
+def test_a_part_tells_a_field_from_a_band(stated, size, monkeypatch):
+    monkeypatch.setattr(banded, "_TRY_A_PART_FROM", 100)
+    factor = banded.banded_factor(sparse_precision(stated(size)).matrix, 3)
+    assert (factor is None) == (stated is models.field)
+
+
 def test_grid_fills_in_little():
     change = models.edges(100)
     assert Structure.of(100**2, *(change.T @ change).nonzero()).entries < 40 * 100**2
@@ -61,3 +81,17 @@ def test_ruinous_fill_in_is_refused(monkeypatch):
 def test_kernels_compile_without_a_writable_cache(monkeypatch):
     monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
     assert Kernel(lambda number: number + 1)(1) == 2
+
+
+def test_a_changed_helper_is_not_served_from_the_cache(tmp_path):
+    (tmp_path / "kernel.py").write_text(
+        "from pymc_lgs.solvers.jit import Kernel\nfrom callee import value\n"
+        "@Kernel\ndef run():\n    return value()\nprint(run())\n"
+    )
+    for number in ("1", "22"):
+        (tmp_path / "callee.py").write_text(
+            f"from pymc_lgs.solvers.jit import helper\n@helper\ndef value():\n    return {number}\n"
+        )
+        script = f"import sys; sys.path.append({str(tmp_path)!r}); import kernel"
+        root = Path(__file__).parents[2]
+        assert int(subprocess.check_output([sys.executable, "-c", script], cwd=root)) == int(number)

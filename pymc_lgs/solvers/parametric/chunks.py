@@ -2,17 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import numpy as np
 
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import row_slices
-from pymc_lgs.solvers.panels import CACHED_FLOATS
+from pymc_lgs.solvers.panels import CACHED_FLOATS, retain_freed_memory
 
 _WORTH_THREADS = 5e-3
 _MOST_THREADS = 8
-_RETAINED_FLOATS = 4_000_000
 
 
 def slices(count: int, floats_each: float, fewest: int = 1) -> list[slice]:
@@ -35,7 +33,7 @@ def run[Job](work: Callable[[Job], None], jobs: Sequence[Job], seconds: float) -
             # An interrupt or an error cancels the jobs that remain.
             deque(waiting, maxlen=0)
 
-    _retain_freed_memory()
+    retain_freed_memory()
     threads = 1 if seconds < _WORTH_THREADS else min(len(jobs), _MOST_THREADS)
     with np.errstate(all="ignore"):
         blas.in_parallel(take_jobs, range(threads), least=1)
@@ -50,13 +48,3 @@ def run_random[Job](
     """Like `run`, and give each job a random stream of its own."""
     seeded = list(zip(jobs, rng.integers(2**63, size=(len(jobs), 2))))
     run(lambda job: work(job[0], np.random.Generator(np.random.SFC64(job[1]))), seeded, seconds)
-
-
-@cache
-def _retain_freed_memory() -> None:
-    """Free one large block, untouched, after which glibc keeps smaller ones for reuse.
-
-    Otherwise each chunk's temporaries go back to the system and are paged in again, which can
-    take three times as long as the arithmetic.
-    """
-    np.empty(_RETAINED_FLOATS)
