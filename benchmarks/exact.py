@@ -53,8 +53,9 @@ def wide(rows=100, columns=5000, floor=True):
     if floor:
         return Race(ours, {"Woodbury by hand, unchecked": by_hand})
     # `BayesianRidge` forms the whole covariance, and takes forty times as long as this.
-    gp = GaussianProcessRegressor(kernels.DotProduct(5.0), alpha=0.49, optimizer=None)
-    scaled, coefficients = 2 * X, 2 * np.eye(columns)
+    gp = GaussianProcessRegressor(kernels.DotProduct(1e-9), alpha=0.49, optimizer=None)
+    scaled = np.column_stack([2 * X, np.full(rows, 5.0)])
+    coefficients = 2 * np.eye(columns, columns + 1)
     return Race(
         ours, {"scikit-learn": lambda: gp.fit(scaled, y).predict(coefficients, return_std=True)}
     )
