@@ -149,7 +149,9 @@ class Conditional:
         """Return a batch for each node of `recovered`, given a few rows of the unknowns."""
         forms, table, size = self.recovered, self._table(theta), self.family.size
         return {
-            node: np.reshape([form.at(c, size)(row) for c, row in zip(table, z)], (-1, *node.shape))
+            node: np.reshape(
+                [form.at(c, size)(row) for c, row in zip(table, z)], (len(z), *node.shape)
+            )
             for node, form in forms.items()
         }
 

@@ -52,11 +52,13 @@ class _Derivation(NamedTuple):
 _DERIVATIONS: WeakKeyDictionary[Any, _Derivation] = WeakKeyDictionary()
 
 
-def log_densities(rvs: Sequence[Any], tracer: Tracer, sums_to_zero: bool = False) -> list[Node]:
+def log_densities(
+    rvs: Sequence[Any], tracer: Tracer, at: Sequence[Node] = (), sums_to_zero: bool = False
+) -> list[Node]:
     """Return PyMC's log density of variables that are outputs of one operation.
 
-    The tracer must already give each variable its value. With `sums_to_zero`, that value is known
-    to pass the support check of a ZeroSumNormal, which is then left out.
+    Their values are `at`, or else the tracer's. With `sums_to_zero`, those are known to pass the
+    support check of a ZeroSumNormal, which is then left out.
     """
     apply = rvs[0].owner
     parameters = [tracer(variable) for variable in apply.inputs]
@@ -74,7 +76,7 @@ def log_densities(rvs: Sequence[Any], tracer: Tracer, sums_to_zero: bool = False
         arguments = {blank: tracer(variable) for blank, variable in derivation.blanks.items()}
     if sums_to_zero:
         logps = _without_zero_sum_check(logps)
-    return tracer.call(logps, arguments | {value: tracer(rv) for value, rv in zip(values, rvs)})
+    return tracer.call(logps, arguments | dict(zip(values, at or map(tracer, rvs))))
 
 
 def _is_plain(op: Any) -> bool:

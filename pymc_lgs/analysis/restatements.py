@@ -3,16 +3,15 @@
 Each function here states the same density in other terms.
 """
 
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
 from pymc.distributions.multivariate import CARRV, MatrixNormalRV
-from pymc.distributions.transforms import ZeroSumTransform
 from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
 
+from pymc_lgs.analysis.coordinates import Coordinates
 from pymc_lgs.analysis.matrices import as_multiple, diagonal_of
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
@@ -24,41 +23,6 @@ from pymc_lgs.graph.trace import RANDOM, Tracer
 
 _HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
 _KERNEL_SIZE = 10
-
-
-class Coordinates(NamedTuple):
-    """A variable as a function of other coordinates, and a log density that goes with them."""
-
-    input: Node
-    value: Node
-    log_density: Node
-
-
-def zero_sum_axes(rv: Any, transform: Any) -> list[int]:
-    """Return the axes over which a variable's transform makes it sum to zero."""
-    if type(transform) is ZeroSumTransform:
-        return sorted(axis % rv.ndim for axis in transform.zerosum_axes)
-    if type(transform).__module__.startswith("pymc.dims") and transform.name == "zerosum":
-        return sorted(rv.type.dims.index(dim) for dim in transform.dims)
-    return []
-
-
-def zero_sum(name: str, shape: Shape, axes: list[int], tracer: Tracer) -> Coordinates:
-    """Span the arrays that sum to zero with a sparse basis; the log density is its Jacobian.
-
-    PyMC's orthonormal basis is dense. Here each coordinate moves mass along one edge of a binary
-    tree over the elements, and the tree's Gram determinant is its number of nodes.
-    """
-    bases = [_tree_edges(n) if k in axes else sparse.eye_array(n) for k, n in enumerate(shape)]
-    free = tracer.input(name, tuple(basis.shape[1] for basis in bases))
-    volume = sum(free.size / (shape[k] - 1) * np.log(shape[k]) / 2 for k in axes if shape[k] > 1)
-    return Coordinates(free, linear(reduce(sparse.kron, bases), free, shape), literal(volume))
-
-
-def _tree_edges(nodes: int) -> sparse.coo_array:
-    edges = np.arange(nodes - 1)
-    places = (np.concatenate([edges + 1, edges // 2]), np.tile(edges, 2))
-    return sparse.coo_array((np.repeat([1.0, -1.0], nodes - 1), places), (nodes, nodes - 1))
 
 
 def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pymc.initial_point import convert_str_to_rv_dict
 
+from pymc_lgs.analysis.coordinates import is_packed_factor
 from pymc_lgs.analysis.traced_model import TracedModel, Variable
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
@@ -22,12 +23,14 @@ def starting_point(
     Others are at their own `initval` or support point, and at zero if they have neither.
     """
     model = traced.model
-    chosen = model.rvs_to_initial_values | convert_str_to_rv_dict(model, initvals or {})
+    asked = convert_str_to_rv_dict(model, initvals or {})
+    chosen = model.rvs_to_initial_values | asked
     values = {
         v.input: np.zeros((1, *v.input.shape), v.input.dtype) for v in traced.variables.values()
     }
     for rv, free, value, transform in variables:
-        if transform is None and value.inputs[0] is not free:
+        affine = transform is None and value.inputs[0] is not free
+        if affine or is_packed_factor(transform, value.shape):
             continue  # zero is the centre in coordinates of our own
         given = chosen.get(rv)
         try:
@@ -41,5 +44,7 @@ def starting_point(
             [start] = Plan([traced.tracer(point)], list(values))(*values.values())
         except (NotImplementedError, UntraceableError):
             continue
+        if rv in asked and not np.isfinite(start).all():
+            raise ValueError(f"`initvals` puts '{rv.name}' outside its support.")
         values[free][0] = np.where(np.isfinite(start[0]), start[0], 0)
     return np.concatenate([np.empty(0), *(values[v.input].ravel() for v in variables)])

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pymc as pm
 
-from pymc_lgs.analysis import restatements
+from pymc_lgs.analysis import coordinates, restatements
 from pymc_lgs.analysis.densities import log_densities
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered
@@ -27,7 +27,7 @@ class Variable(NamedTuple):
     value : Node
         The variable itself, as a function of `input`.
     transform : Transform or None
-        PyMC's transform from `value` to `input`, where that is how the two are related.
+        PyMC's transform, where `value` is not affine in `input`.
     """
 
     rv: Any
@@ -164,10 +164,13 @@ class TracedModel:
     def _bind_free(self, rv: Any) -> None:
         tracer, name, shape = self.tracer, rv.name, self.shape(rv)
         transform = self.model.rvs_to_transforms.get(rv)
-        if axes := restatements.zero_sum_axes(rv, transform):
-            free, value, jacobian = restatements.zero_sum(name, shape, axes, tracer)
+        if axes := coordinates.zero_sum_axes(rv, transform):
+            free, value, jacobian = coordinates.zero_sum(name, shape, axes, tracer)
             self._add(name, "jacobian", jacobian)
             transform = None
+        elif coordinates.is_packed_factor(transform, shape):
+            free, value, jacobian = coordinates.packed_factor(name, shape, tracer)
+            self._add(name, "jacobian", jacobian)
         elif transform is not None:
             blank, unconstrained = rv.type(), self.model.rvs_to_values[rv]
             tracer.nodes[blank] = tracer.input(name, shape, rv.dtype)
@@ -177,9 +180,9 @@ class TracedModel:
             jacobian = tracer(transform.log_jac_det(unconstrained, *rv.owner.inputs))
             self._add(name, "jacobian", jacobian)
         elif rv not in self._data_bearing and (
-            coordinates := restatements.whitened(rv, shape, tracer)
+            whitened := restatements.whitened(rv, shape, tracer)
         ):
-            free, value, density = coordinates
+            free, value, density = whitened
             self._add(name, self._role(rv), density)
             self._whitened.add(rv)
         else:
@@ -201,9 +204,22 @@ class TracedModel:
         if (density := restatements.restated_density(first, self.tracer)) is not None:
             densities = [density]
         else:
-            axes = restatements.zero_sum_axes(first, self.model.rvs_to_transforms.get(first))
+            axes = coordinates.zero_sum_axes(first, self.model.rvs_to_transforms.get(first))
             support = getattr(first.owner.op, "ndim_supp", None)
             covered = support is None or axes == list(range(first.ndim - support, first.ndim))
-            densities = log_densities(rvs, self.tracer, sums_to_zero=bool(axes) and covered)
+            values = [self._value_in_own_density(rv) for rv in rvs]
+            densities = log_densities(rvs, self.tracer, values, bool(axes) and covered)
         for rv, density in zip(rvs, densities):
             self._add(rv.name, self._role(rv), density)
+
+    def _value_in_own_density(self, rv: Any) -> Node:
+        """Return a variable's value, unlabelled where a logarithm may then cancel its transform.
+
+        A prior with a latent in it is also evaluated from draws of the value, and needs the label.
+        """
+        value, own = self.tracer(rv), self.variables.get(rv.name)
+        if own is None or own.transform is None:
+            return value
+        sources = Node(None, [self.tracer(x) for x in rv.owner.inputs], ()).sources
+        latent = any(v.input.sources & sources for v in self.variables.values() if not v.transform)
+        return value if latent else value.inputs[0]

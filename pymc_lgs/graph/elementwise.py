@@ -15,7 +15,7 @@ from pymc_lgs.graph.node import FLOAT, Node, Op
 # PyTensor names a NumPy function for most scalar operations. These have none.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clip": np.clip,
-    "softplus": partial(np.logaddexp, 0.0),
+    "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }
 

@@ -19,7 +19,10 @@ from pymc_lgs.graph.trace import Tracer
 
 
 def gradients(
-    seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node], tracer: Tracer
+    seeds: Sequence[tuple[Node, Node]],
+    inputs: Sequence[Node],
+    tracer: Tracer,
+    guarded: bool = False,
 ) -> list[Node]:
     """Return the derivative of a scalar with respect to each of `inputs`.
 
@@ -31,6 +34,8 @@ def gradients(
         Inputs of the graph.
     tracer : Tracer
         The one that made the graph.
+    guarded : bool
+        Whether zero times an infinite derivative is zero, as in a branch that is not taken.
 
     Raises
     ------
@@ -44,6 +49,8 @@ def gradients(
         if node in parts and node.inputs and _varies(node):
             adjoint = elementwise(ps.add, *parts[node])
             for source, part in _pull_back(node.op, node, adjoint, tracer):
+                if guarded and node.op.pointwise:
+                    part = ops.combine(ps.switch, ops.compare(ps.eq, adjoint, 0.0), 0.0, part)
                 if _varies(source):
                     parts[source].append(_summed_to(part, source))
     return [elementwise(ps.add, *parts.get(n, [literal(np.zeros(n.shape))])) for n in inputs]

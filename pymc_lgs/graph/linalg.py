@@ -167,6 +167,8 @@ def _product(op: Op, left: Node, right: Node) -> Node:
     if left.shape[-1] != right.shape[-2]:
         raise ValueError(f"the shapes {left.shape} and {right.shape} do not fit in a {op.name}")
     leading = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if isinstance(op, MatMul) and not (left.size and right.size):
+        return literal(np.zeros((*leading, left.shape[-2], right.shape[-1])))
     inputs = [padded(cast(node, FLOAT), len(leading) + 2) for node in (left, right)]
     return Node(op, inputs, (*leading, left.shape[-2], right.shape[-1]))
 

@@ -223,7 +223,7 @@ class Opaque(Op):
             self.apply.op.perform(self.apply, typed, storage)
         except NotImplementedError:
             raise UntraceableError(f"{self.name} cannot be evaluated without compiling") from None
-        except (np.linalg.LinAlgError, IndexError):
+        except (ArithmeticError, IndexError, ValueError):
             if self.failure is None:
                 raise
             return self.failure

@@ -17,6 +17,7 @@ from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.signal.conv import Convolve1d
+from pytensor.tensor.subtensor import Subtensor
 from scipy import sparse
 from scipy.linalg import block_diag
 
@@ -37,6 +38,10 @@ def _(op: Blockwise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     if isinstance(op.core_op, _ON_STACKS):
         return list(translate(op.core_op, apply, inputs, tracer))
     axes = op.batch_ndim(apply)
+    if isinstance(op.core_op, Subtensor) and op.core_op.idx_list == (0,):
+        source, index = inputs
+        if not index.sources and np.prod(source.shape[:axes]) == 1:  # as in `pt.interp`
+            return [ops.move(itemgetter((*[0] * axes, constant(index))), source)]
     leading = np.broadcast_shapes(*(node.shape[:axes] for node in inputs))
     length = int(np.prod(leading))
     cores, stacks = [], {}

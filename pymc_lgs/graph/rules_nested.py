@@ -9,6 +9,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.type_other import SliceType, make_slice
 from pytensor.xtensor.basic import XOp
 
 from pymc_lgs.graph.evaluate import constant
@@ -36,14 +37,23 @@ def _(op: TruncatedRV, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
 
 @translate.register
 def _(op: XOp, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
-    # Lowering may need to see an integer's value, but never data.
-    blanks = [v if getattr(v, "data", None) is not None and node.size <= 1 else v.type()
-              for v, node in zip(apply.inputs, inputs)]  # fmt: skip
+    blanks = [_blank(v, node) for v, node in zip(apply.inputs, inputs)]
     outputs = apply.clone_with_new_inputs(blanks).outputs
     lowered = rewrite_graph(outputs, include=("lower_xtensor",), clone=False)
     if any(v.owner is not None and v.owner.op == op for v in lowered):
         raise UntraceableError(f"{op} has no counterpart without named dimensions")
     return tracer.call(lowered, dict(zip(blanks, inputs)))
+
+
+def _blank(variable: Any, node: Node) -> Any:
+    """Return a stand-in for lowering, which may need to see an integer or a slice but no data."""
+    if getattr(variable, "data", None) is not None and node.size <= 1:
+        return variable
+    if isinstance(variable.type, SliceType) and not node.sources:
+        return make_slice(
+            *(None if n.dtype == object or not n.size else int(constant(n)) for n in node.inputs)
+        )
+    return variable.type()
 
 
 @translate.register

@@ -21,6 +21,7 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, literal, widened
+from pymc_lgs.graph.stability import stabilised
 from pymc_lgs.graph.trace import Tracer, opaque, shape_varies, translate
 
 type Nodes = list[Node]
@@ -44,7 +45,7 @@ def _(op: Elemwise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
         return [ops.broadcast(inputs[1], np.broadcast_shapes(*(n.shape for n in inputs)))]
     if len(apply.outputs) > 1:
         return opaque(apply, inputs)
-    return [elementwise(op.scalar_op, *inputs, dtype=_dtype(apply))]
+    return [stabilised(elementwise(op.scalar_op, *inputs, dtype=_dtype(apply)))]
 
 
 @translate.register

@@ -1,7 +1,7 @@
 """The two samplers of the marginal density, with what each reports to the user."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +14,11 @@ from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_gradient import MarginalGradient
 from pymc_lgs.samplers import hamiltonian, independence
 from pymc_lgs.samplers.approach import approach
+from pymc_lgs.samplers.target import SamplerFailed
 
 _LONGEST_AUTOCORRELATION = 12
+_LEAST_JITTER = 1e-6  # the metric is learnt from the differences between walkers
+_LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
 _CALLER = 6  # the stack level of whoever called `sample`
 
 
@@ -34,7 +37,9 @@ class Samplers:
         self, marginal: Marginal, rng: np.random.Generator, settings: dict[str, Any]
     ) -> None:
         self._marginal, self._rng = marginal, rng
-        self._settings = settings | (settings.get("nuts") or {})
+        self._settings = settings | (
+            settings.get("nuts") or settings.get("nuts_sampler_kwargs") or {}
+        )
         self._draws, self._chains = settings["draws"], settings["chains"]
 
     @cached_property
@@ -52,7 +57,8 @@ class Samplers:
 
     def by_independence(self, progress: Callable[[float], None]) -> Hyperparameters:
         """Draw by independent proposals, or raise `SamplerFailed`."""
-        run = self._marginal.sample(self._draws, self._chains, self._rng, progress)
+        modes = self._marginal.modes(self._rng, list(np.unique(self._initvals(), axis=0)))
+        run = self._marginal.sample(modes, self._draws, self._chains, self._rng, progress)
         if run.failed_mass > 1e-3:
             warnings.warn(
                 "The model's density cannot be evaluated just beyond some draws of "
@@ -73,12 +79,23 @@ class Samplers:
 
     def by_hamiltonian(self, progress: Callable[[float], None]) -> Hyperparameters:
         """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
-        gradient, rng, chains = self.gradient, self._rng, self._chains
-        count = hamiltonian.walker_count(gradient.cost, self._draws, chains)
-        arrival = approach(gradient, self._starts().repeat(count // chains, axis=0), rng)
+        rng, chains = self._rng, self._chains
+        count = hamiltonian.walker_count(self.gradient.cost, self._draws, chains)
+        budget = _LEAST_PATIENCE + _PATIENCE * self.hamiltonian_seconds()
+
+        def gradient(theta: Array) -> tuple[Array, Array]:
+            if self._marginal.integrator.fallback_seconds > budget:
+                raise SamplerFailed("the walkers keep to where only extended precision serves")
+            return self.gradient(theta)
+
+        starts = self._initvals()
+        starts = starts if len(starts) else self._marginal.conditional.start[None]
+        init = self._settings.get("init", "auto")
+        jitter = 1.0 if init == "auto" or "jitter" in init else _LEAST_JITTER
+        arrival = approach(gradient, starts.repeat(count // len(starts), axis=0), rng, jitter)
         last = arrival.states[-1]
         self._marginal.settle(last.points[last.log_density.argsort()[count // 2]])
-        target_accept = self._settings.get("target_accept", 0.8)
+        target_accept = self._settings.get("target_accept") or 0.8
         run = hamiltonian.Sampler(gradient, arrival, rng, target_accept).sample(
             self._draws, chains, progress
         )
@@ -97,16 +114,15 @@ class Samplers:
         attrs = {"route": "marginal HMC", "tuning_steps": run.tuning_steps, "walkers": count}
         return Hyperparameters(run.theta, run.stats, attrs)
 
-    def _starts(self) -> Array:
-        """Return a starting point for each chain."""
-        conditional, initvals = self._marginal.conditional, self._settings.get("initvals")
-        if initvals is None:
-            return np.tile(conditional.start, (self._chains, 1))
-        each = [initvals] * self._chains if isinstance(initvals, dict) else initvals
-        if len(each) != self._chains:
+    def _initvals(self) -> Array:
+        """Return the starting points that the user gave: none, one, or one for each chain."""
+        conditional, initvals = self._marginal.conditional, self._settings.get("initvals") or []
+        each = [initvals] if isinstance(initvals, Mapping) else initvals
+        if each is initvals and len(each) not in (0, self._chains):
             raise ValueError(f"`initvals` has {len(each)} entries for {self._chains} chains.")
         traced, variables = conditional.traced, conditional.hyperparameters
-        return np.array([starting_point(traced, variables, own) for own in each])
+        points = [starting_point(traced, variables, own) for own in each]
+        return np.reshape(points, (len(each), len(conditional.start)))
 
     def _names(self, marked: Array | None = None) -> str:
         """Name the hyperparameters, or those that have a marked coordinate."""

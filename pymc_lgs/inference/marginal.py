@@ -78,14 +78,9 @@ class Marginal:
         """Return the context to work in: batches use the cores better than BLAS does."""
         return blas.single_threaded() if self.target.cost < _THREADED_SECONDS else nullcontext()
 
-    def log_density(self, theta: Array, hasty: bool = False) -> Array:
-        """Return the log density of each row: minus infinity off the support, NaN on failure.
-
-        Points far in the tails, such as a scale of 1e-9, need extended precision and would take
-        most of the time. With `hasty` they count as failures.
-        """
-        values = np.empty(len(theta))
-        integrate = self._hasty_log_normalizer if hasty else self.integrator.log_normalizer
+    def log_density(self, theta: Array, integrate: Callable[[Array], Array] | None = None) -> Array:
+        """Return the log density of each row: minus infinity off the support, NaN on failure."""
+        values, integrate = np.empty(len(theta)), integrate or self.integrator.log_normalizer
         for rows in chunks(len(theta), self.conditional.evaluation.width):
             rest, coefficients = self.conditional.evaluate(theta[rows])
             possible = np.isfinite(rest)
@@ -96,11 +91,19 @@ class Marginal:
                 )
         return values
 
-    def _hasty_log_normalizer(self, coefficients: Array) -> Array:
+    def _hasty(self, coefficients: Array) -> Array:
+        """Integrate, but fail far in the tails, where extended precision would take most time."""
         values, errors = self.integrator.estimate(coefficients)
         usable = errors < np.clip(-1e-6 * values, _HASTY_ERROR, None)
         self._skipped += len(usable) - int(usable.sum())
         return np.where(usable, values, np.nan)
+
+    def _thorough(self, coefficients: Array) -> Array:
+        """Integrate hastily, and then precisely where that fails."""
+        values = self._hasty(coefficients)
+        if (failed := np.isnan(values)).any():
+            values[failed] = self.integrator.log_normalizer(coefficients[failed])
+        return values
 
     def _is_easy(self, modes: Sequence[Mode]) -> bool:
         """Whether the modes are far from the points that a hasty evaluation skips."""
@@ -109,18 +112,18 @@ class Marginal:
             (self.integrator.estimate(self.conditional.coefficients(points))[1] < TOLERANCE).all()
         )
 
-    def _hasty_target(self) -> Target:
+    def _target_by(self, integrate: Callable[[Array], Array]) -> Target:
         self._skipped = 0
-        return replace(self.target, log_density=partial(self.log_density, hasty=True))
+        return replace(self.target, log_density=partial(self.log_density, integrate=integrate))
 
-    def modes(self, rng: np.random.Generator) -> Sequence[Mode]:
+    def modes(self, rng: np.random.Generator, hints: Sequence[Array] = ()) -> Sequence[Mode]:
         """Find the peaks of the density, and tune the integration to the highest."""
         try:
-            modes = find_mode(self._hasty_target(), rng)
+            modes = find_mode(self._target_by(self._hasty), rng, hints)
         except SamplerFailed:
             modes = ()
         if not (modes and self._is_easy(modes)):
-            modes = find_mode(self.target, rng)
+            modes = find_mode(self.target, rng, hints)
         self.settle(modes[0].point)
         return modes
 
@@ -130,21 +133,30 @@ class Marginal:
         self._centre(self.conditional.coefficients(theta[None])[0])
 
     def sample(
-        self, draws: int, chains: int, rng: np.random.Generator, progress: Callable[[float], None]
+        self,
+        modes: Sequence[Mode],
+        draws: int,
+        chains: int,
+        rng: np.random.Generator,
+        progress: Callable[[float], None],
     ) -> Chains:
         """Return chains of ``theta``, or raise `SamplerFailed`."""
-        modes = self.modes(rng)
-        if self._is_easy(modes):
-            try:
-                run = independence.sample(self._hasty_target(), modes, draws, chains, rng, progress)
-                if run.failed_mass < _SKIPPED_MASS or not self._skipped:
-                    return run
-            except SamplerFailed:
-                if not self._skipped or len(modes[0].point) > _RETRIED_SIZE:
-                    raise
-        return independence.sample(self.target, modes, draws, chains, rng, progress)
 
-    def completed(
+        def by(target: Target) -> Chains:
+            return independence.sample(target, modes, draws, chains, rng, progress)
+
+        if not self._is_easy(modes):
+            return by(self.target)
+        try:
+            run = by(self._target_by(self._hasty))
+            if run.failed_mass < _SKIPPED_MASS or not self._skipped:
+                return run
+        except SamplerFailed:
+            if not self._skipped or len(modes[0].point) > _RETRIED_SIZE:
+                raise
+        return by(self._target_by(self._thorough))
+
+    def _completed(
         self,
         given: dict[Node, Array],
         count: int,
@@ -223,6 +235,6 @@ class Marginal:
         progress: Callable[[int], None] = lambda done: None,
     ) -> None:
         """Record every variable for each draw in `given`."""
-        for z, needed in self.completed(given, count, recorder.needs, recorder.width, rng):
+        for z, needed in self._completed(given, count, recorder.needs, recorder.width, rng):
             recorder.record(z, needed)
             progress(recorder.filled)

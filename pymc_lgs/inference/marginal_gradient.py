@@ -23,13 +23,18 @@ class MarginalGradient:
     """
 
     def __init__(self, marginal: Marginal) -> None:
-        self._marginal, conditional = marginal, marginal.conditional
+        self._marginal = marginal
+        self._plan(guarded=False)
+
+    def _plan(self, guarded: bool) -> None:
+        conditional, self._guarded = self._marginal.conditional, guarded
         tracer, nodes = conditional.traced.tracer, conditional.coefficient_nodes
         seeds = [tracer.input("a derivative", node.shape) for node in nodes]
         ends = np.cumsum([0, *(node.size for node in nodes)])
         self._spans = [(slice(*span), node.shape) for span, node in zip(pairwise(ends), nodes)]
         inputs = [variable.input for variable in conditional.hyperparameters]
-        slopes = gradients([(conditional.rest, literal(1.0)), *zip(nodes, seeds)], inputs, tracer)
+        outputs = [(conditional.rest, literal(1.0)), *zip(nodes, seeds)]
+        slopes = gradients(outputs, inputs, tracer, guarded)
 
         forward = set(ordered([conditional.rest, *nodes], lambda n: n.inputs if n.sources else ()))
         backward = ordered(slopes, lambda n: n.inputs if n.sources and n not in forward else ())
@@ -46,8 +51,12 @@ class MarginalGradient:
     def __call__(self, theta: Array) -> tuple[Array, Array]:
         """Return the log density of each row, and its gradient."""
         pieces = chunks(len(theta), self._forward.width + self._backward.width)
-        values, slopes = zip(*(self._at(theta[rows]) for rows in pieces))
-        return np.concatenate(values), np.concatenate(slopes)
+        values, slopes = map(np.concatenate, zip(*(self._at(theta[rows]) for rows in pieces)))
+        # Guards double the cost of the way back, and few models need them.
+        if not self._guarded and (np.isfinite(values) & np.isnan(slopes.sum(axis=1))).any():
+            self._plan(guarded=True)
+            return self(theta)
+        return values, slopes
 
     def _at(self, theta: Array) -> tuple[Array, Array]:
         count, first = len(theta), len(self._spans)

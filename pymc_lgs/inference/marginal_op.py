@@ -2,7 +2,7 @@
 
 import secrets
 from hashlib import sha256
-from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -93,4 +93,5 @@ def _(op: LogNormalizer, **kwargs: Any) -> tuple[Any, str]:
             value, gradient = _compute(key, coefficients)
         return value, gradient
 
-    return integrate, f"pymc_lgs_log_normalizer_{version('pymc-lgs')}"
+    source = Path(__file__).read_bytes() + Path(program.__file__).read_bytes()
+    return integrate, sha256(source).hexdigest()

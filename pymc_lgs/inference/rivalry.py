@@ -27,7 +27,7 @@ _STEPS_IN_ONE_DIMENSION = 2.2  # they grow as the fourth root of the dimension
 _SECONDS_PER_GRADIENT = 4e-6
 _SECONDS_PER_ELEMENT = 6e-10
 _SECONDS_PER_PRODUCT = 2.6e-10
-_SECONDS_PER_SOLVED = 3e-8
+_SMALL_MATRIX, _SECONDS_PER_SOLVED = 24, 3e-8
 _WORTH_OF_A_DRAW = 1.8  # in ours: NUTS is antithetic on an easy model
 
 _PILOT_WALKERS = 4
@@ -45,7 +45,8 @@ def nuts_is_faster(
 ) -> bool:
     """Whether `pm.sample` should beat a sampler of the marginal that takes `seconds`."""
     conditional, chains, draws = marginal.conditional, settings["chains"], settings["draws"]
-    if conditional.discrete.any():
+    # PyMC is slow with discrete variables, and with the scales that strain our arithmetic.
+    if conditional.discrete.any() or marginal.integrator.strained:
         return False
     size = len(conditional.start) + conditional.family.size
     steps = max(_FEWEST_STEPS, _STEPS_IN_ONE_DIMENSION * size**0.25)
@@ -74,7 +75,7 @@ def _gradient_seconds(conditional: Conditional) -> float:
 def _node_seconds(node: Node) -> float:
     if not (node.sources and node.inputs):
         return 0.0
-    if isinstance(node.op, Solve):
+    if isinstance(node.op, Solve) and node.shape[-2] < _SMALL_MATRIX:
         return _SECONDS_PER_SOLVED * node.size
     products = node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
     return _SECONDS_PER_ELEMENT * node.op.work(node) + _SECONDS_PER_PRODUCT * products
@@ -92,7 +93,10 @@ def _inflation(marginal: Marginal, theta: Array, rng: np.random.Generator) -> fl
     inputs = [v.input for v in (*conditional.hyperparameters, *conditional.latents)]
     values = [*conditional.unpack(theta), *(latents[v.input] for v in conditional.latents)]
     density = total([term.node for term in conditional.terms])
-    slopes = Plan(gradients([(density, literal(1.0))], inputs, conditional.traced.tracer), inputs)
+    slopes = Plan(
+        gradients([(density, literal(1.0))], inputs, conditional.traced.tracer, guarded=True),
+        inputs,
+    )
     spread, force = (side_by_side(each, len(z)).var(axis=0) for each in (values, slopes(*values)))
     of_theta, of_latents = np.split(spread * force, [theta.shape[1]])
     # The few values of theta depend on each other, so only their median is more than noise.

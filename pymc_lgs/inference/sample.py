@@ -52,7 +52,7 @@ def sample(
         Whether long runs show their progress.
     **kwargs
         Other arguments of `pm.sample`, such as `tune`. They apply where it runs, and
-        `target_accept` and `initvals` apply to HMC too.
+        `initvals` and `target_accept` apply to our samplers too.
 
     Returns
     -------
@@ -71,7 +71,9 @@ def sample(
 
     # A step method or a trace belongs to the original model, and only PyMC can honour it.
     own_machinery = any(kwargs.get(name) is not None for name in ("step", "trace", "callback"))
-    plain = own_machinery or not kwargs.get("return_inferencedata", True)
+    groups = kwargs.get("idata_kwargs") or {}
+    own_output = groups.get("include_transformed") or not kwargs.get("return_inferencedata", True)
+    plain = own_machinery or own_output
     idata = (
         None if plain else _integrated(model, names, np.random.default_rng(random_seed), settings)
     )
@@ -79,7 +81,7 @@ def sample(
         idata = pm.sample(model=model, random_seed=random_seed, var_names=var_names, **settings)
         if isinstance(idata, xr.DataTree):
             idata.posterior.attrs["route"] = "pm.sample"
-    elif (kwargs.get("idata_kwargs") or {}).get("log_likelihood"):
+    elif groups.get("log_likelihood"):
         pm.compute_log_likelihood(idata, model=model, progressbar=False)
     return idata
 

@@ -17,8 +17,9 @@ FEWEST_GRADIENTS = 1 + _STEPS * (2 * _LEVEL_ITERATIONS + 1)
 
 
 class Arrival(NamedTuple):
-    """The walkers after each iteration, and a rough tuning for where they ended."""
+    """The walkers' starts, their states after each iteration, and a rough tuning at the end."""
 
+    starts: Array
     states: list[Walkers]
     metric: Metric
     step_size: float
@@ -30,7 +31,9 @@ class Arrival(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def approach(gradient: Gradient, starts: Array, rng: np.random.Generator) -> Arrival:
+def approach(
+    gradient: Gradient, starts: Array, rng: np.random.Generator, jitter: float = 1.0
+) -> Arrival:
     """Move a walker from around each row of `starts` until nearly all have stopped climbing.
 
     Raises
@@ -39,7 +42,8 @@ def approach(gradient: Gradient, starts: Array, rng: np.random.Generator) -> Arr
         If there is no density around the starts.
     """
     count, size = starts.shape
-    walkers, metric = Walkers.around(gradient, starts, rng), Metric.diagonal(np.ones(size))
+    walkers = Walkers.around(gradient, starts, rng.uniform(-jitter, jitter, starts.shape))
+    metric = Metric.diagonal(np.ones(size))
     # Far from the bulk the curvature differs from place to place, so each has its own step size.
     sizes, states, heights = np.full(count, 0.7 * size**-0.25), [], []
     for iteration in range(_MOST_ITERATIONS):
@@ -52,4 +56,4 @@ def approach(gradient: Gradient, starts: Array, rng: np.random.Generator) -> Arr
             gain = heights[-1] - heights[-1 - _LEVEL_ITERATIONS]
             if gain < 0.5 * np.sqrt(size) and np.median(rate) > 0.01:
                 break
-    return Arrival(states, metric, float(np.median(sizes)))
+    return Arrival(starts, states, metric, float(np.median(sizes)))

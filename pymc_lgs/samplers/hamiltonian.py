@@ -82,7 +82,7 @@ class Sampler:
         self._gradient, self._rng, self._target_accept = gradient, rng, target_accept
         self._walkers, self._iterations = arrival.states[-1], len(arrival.states)
         self._metric, self._size, self._time = arrival.metric, arrival.step_size, _TURN
-        self._steps = 1
+        self._steps, self._origins = 1, np.unique(arrival.starts, axis=0, return_inverse=True)[1]
 
     @np.errstate(all="ignore")
     def sample(self, draws: int, chains: int, progress: Callable[[float], None]) -> Run:
@@ -172,16 +172,20 @@ class Sampler:
         self._restart_strays(history)
 
     def _restart_strays(self, history: Walkers) -> None:
-        """Move the walkers that are stuck, or in a mode without mass, to where others are."""
+        """Move the walkers in a mode without mass to where others from the same start are.
+
+        Those from another start may only seem to lag, under a metric that does not suit their mode.
+        """
         # Laplace's estimate, with each coordinate's width read from the size of its gradient.
         log_mass = history.log_density.mean(axis=0)
         log_mass -= np.log(np.abs(history.gradients).mean(axis=0) + 1e-300).sum(axis=1)
         margin = 15 + 3 * np.sqrt(history.points.shape[-1])
-        stray = log_mass < np.quantile(log_mass, 0.75) - margin
-        stray |= history.acceptance_rate.mean(axis=0) < 0.02
-        if not stray.all():
-            others = self._rng.choice(np.flatnonzero(~stray), len(stray))
-            self._walkers = self._walkers.take(np.where(stray, others, np.arange(len(stray))))
+        places = np.arange(len(log_mass))
+        for origin in np.unique(self._origins):
+            own = np.flatnonzero(self._origins == origin)
+            stray = log_mass[own] < np.quantile(log_mass[own], 0.75) - margin
+            places[own[stray]] = self._rng.choice(own[~stray], stray.sum())
+        self._walkers = self._walkers.take(places)
 
 
 def _tamed(walks: Array) -> Array:

@@ -1,5 +1,6 @@
 """The search for every mode that carries mass."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,12 +17,14 @@ _MOST_MODES = 16
 _MOST_SWEEPS = 8
 
 
-def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
+def find_mode(
+    target: Target, rng: np.random.Generator, hints: Sequence[Array] = ()
+) -> tuple[Mode, ...]:
     """Return the modes that carry mass, the heaviest first.
 
-    Ascents begin at the separate peaks of a wide scan, and then at any other peak on the axes
-    through each mode and its mirror images. Beyond two dimensions the scan is sparse, so a mode
-    can be missed, as it can by any local sampler.
+    Ascents begin at `hints` and the separate peaks of a wide scan, and then at any other peak on
+    the axes through each mode and its mirror images. Beyond two dimensions the scan is sparse, so
+    a mode can be missed, as it can by any local sampler.
 
     Raises
     ------
@@ -29,7 +32,13 @@ def find_mode(target: Target, rng: np.random.Generator) -> tuple[Mode, ...]:
         If no point has positive density, or there are too many modes.
     """
     wary = target.verified_above(_FIRST_CEILING)
-    modes = _ascend(wary, *first_starts(wary, rng), known=[])
+    starts, heights = first_starts(wary, rng)
+    if len(hints):
+        starts, heights = (
+            np.vstack([starts, hints]),
+            np.append(heights, wary.height(np.array(hints))),
+        )
+    modes = _ascend(wary, starts[heights > -np.inf], heights[heights > -np.inf], known=[])
     explored: set[bytes] = set()
     for _ in range(_MOST_SWEEPS):
         fresh = [mode for mode in modes if mode.point.tobytes() not in explored]

@@ -26,15 +26,14 @@ class Walkers(NamedTuple):
     energy: Array
 
     @classmethod
-    def around(cls, gradient: Gradient, starts: Array, rng: np.random.Generator) -> Self:
-        """Scatter walkers as PyMC does, and closer to their starts where they find no density."""
-        jitter = rng.uniform(-1, 1, starts.shape)
+    def around(cls, gradient: Gradient, starts: Array, jitter: Array) -> Self:
+        """Place walkers at ``starts + jitter``, or closer to a start where there is no density."""
         for _ in range(12):
             values, gradients = gradient(starts + jitter)
             lost = ~np.isfinite(values + gradients.sum(axis=1))
             if not lost.any():
                 return cls(starts + jitter, values, gradients, np.ones(len(lost)), lost, -values)
-            jitter[lost] /= 4
+            jitter = jitter / np.where(lost, 4, 1)[:, None]
         raise SamplerFailed("the density or its gradient is not finite around the start")
 
     def moved(

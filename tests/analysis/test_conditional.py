@@ -1,5 +1,7 @@
 """Given the remaining variables, the integral over the rest is PyMC's own."""
 
+from math import isqrt
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -8,6 +10,7 @@ import pytest
 from pytensor.compile.mode import Mode
 
 import pymc_lgs as lgs
+from pymc_lgs.graph.evaluate import Plan
 from tests.oracle import PYTHON, Oracle
 from tests.splitting import marginal_of
 
@@ -215,6 +218,21 @@ def points(conditional):
     return conditional.start + np.where(conditional.discrete, np.rint(9 * shifts), 0.4 * shifts)
 
 
+def in_pymcs_coordinates(conditional, theta):
+    """Return the value variables and the log Jacobian to them. Only an LKJ factor's differ."""
+    values, log_jacobian = [batch[0] for batch in conditional.unpack(theta[None])], 0.0
+    for k, variable in enumerate(conditional.hyperparameters):
+        if isinstance(variable.transform, pm.distributions.transforms.CholeskyCovPacked):
+            steps = 1e-5 * np.eye(len(values[k]))
+            around = values[k] + np.vstack([0 * steps[0], steps, -steps])
+            [packed] = Plan([variable.value], [variable.input])(around)
+            diagonal = np.equal(*np.tril_indices(isqrt(2 * len(steps))))
+            packed[:, diagonal] = np.log(packed[:, diagonal])
+            values[k], (up, down) = packed[0], np.split(packed[1:], 2)
+            log_jacobian += np.linalg.slogdet((up - down) / 2e-5)[1]
+    return values, log_jacobian
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_marginal_density(name):
     model = build(name)
@@ -228,9 +246,10 @@ def test_marginal_density(name):
     with pytensor.config.change_flags(cxx=""):
         reduced_logp = reduced.compile_logp(mode=mode)
     names = [variable.rv.name for variable in marginal.conditional.hyperparameters]
-    for found, *values in zip(marginal.log_density(theta), *marginal.conditional.unpack(theta)):
+    for found, own in zip(marginal.log_density(theta), theta):
+        values, log_jacobian = in_pymcs_coordinates(marginal.conditional, own)
         expected = oracle(**dict(zip(names, values))).log_normalizer
-        assert found == pytest.approx(expected, rel=1e-9)
+        assert found == pytest.approx(expected + log_jacobian, rel=1e-9)
         point = {model.rvs_to_values[model[name]].name: v for name, v in zip(names, values)}
         assert reduced_logp(point) == pytest.approx(expected, rel=1e-9)
 

@@ -70,6 +70,10 @@ PAIRS = {
     "long cumsum": (lambda z: (WIDE.T @ z).cumsum() / 9, lambda z: pt.exp(z).cumsum()),
     "switch": (lambda z: pt.switch(mask, z, 2 - z[0]), lambda z: pt.switch(z > 0, z, 0)),
     "clip": (lambda z: z * pt.clip(w, 0, 1), lambda z: pt.clip(z, -50, 50)),
+    "interpolation": (
+        lambda z: pt.interp(np.linspace(-1, 7, 6), np.arange(6.0), z),
+        lambda z: pt.interp(z, np.arange(6.0), np.arange(6.0) ** 2),
+    ),
     "shape only": (
         lambda z: z / z.shape[0] + pt.ones_like(pt.exp(z)),
         lambda z: z + pytensor.gradient.zero_grad(z**2),

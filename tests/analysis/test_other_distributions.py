@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
 import pytensor
 import pytensor.tensor as pt
 import pytest
@@ -121,3 +122,10 @@ def test_a_prior_from_an_earlier_fit_is_sampled():
     s = np.arange(0.005, 3, 0.01)
     weights = (1 + s) * s**-2 * np.exp(-3 * np.var(REALS) / 2 / s**2)
     assert draws.s.mean() == pytest.approx(np.average(s, weights=weights), abs=0.05)
+
+
+def test_a_dirichlet_with_named_dimensions():
+    with pm.Model(coords={"k": range(3)}):
+        shares = pmd.Dirichlet("w", pmd.as_xtensor(np.ones(3), dims=("k",)), core_dims="k")
+        pmd.Normal("y", pmd.Normal("z"), shares, observed=pmd.as_xtensor(REALS, dims=("k",)))
+        assert list(lgs.analyze().gaussian) == ["z"]

@@ -23,11 +23,22 @@ def interval_map(low, high):
     return backward
 
 
-def _packed_cholesky_map(diagonal):
+def _packed_cholesky_map(rows):
+    """Each row holds its partial correlations, under tanh, and then its log sd."""
+
+    def packed(u):
+        value = []
+        for row in np.split(u, np.flatnonzero(np.diff(rows)) + 1):
+            length = np.exp(row[-1])
+            for v in row[:-1]:
+                value.append(length * np.tanh(v))
+                length = length / np.cosh(v)
+            value.append(length)
+        return np.array(value)
+
     def backward(u):
-        value = u.copy()
-        value[diagonal] = np.exp(u[diagonal])
-        return value, u[diagonal].sum()
+        slopes = [packed(u + 1e-30j * step).imag / 1e-30 for step in np.eye(len(u))]
+        return packed(u), np.linalg.slogdet(slopes)[1]
 
     return backward
 
@@ -197,7 +208,7 @@ def _lkj_factor(draft, size):
     name, (rows, columns) = draft.name("lkj"), np.tril_indices(size)
     sd_dist = pm.Exponential.dist(1.3, shape=size)
     pm.LKJCholeskyCov(name, n=size, eta=_LKJ_ETA, sd_dist=sd_dist, compute_corr=False)
-    packed = draft.declare(name, Free(rows.shape, backward=_packed_cholesky_map(rows == columns)))
+    packed = draft.declare(name, Free(rows.shape, backward=_packed_cholesky_map(rows)))
 
     def unpacked(values):
         factor = np.zeros((size, size, 1))

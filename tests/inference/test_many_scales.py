@@ -154,3 +154,31 @@ def test_pymc_gets_the_models_that_it_samples_faster(build, integrates, monkeypa
     monkeypatch.setattr(routes, "_completed", lambda *arguments: "ours")
     monkeypatch.setattr(pm, "sample", lambda **settings: "PyMC's")
     assert lgs.sample(model=build(), **QUIET) == ("ours" if integrates else "PyMC's")
+
+
+def test_walkers_from_another_start_are_not_mistaken_for_strays():
+    with scales(25):
+        pm.NormalMixture("x", [0.9, 0.1], [2000, 0], [0.001, 1])
+        with pytest.warns(UserWarning) as caught:
+            draws = lgs.sample(40, initvals=[{"x": 2000.0}, *[{"x": 0.0}] * 3], **QUIET).posterior
+    assert "'x'" in str(caught[-1].message) and draws.x[0].min() > 1990
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_infinite_derivative_in_a_branch_that_is_not_taken():
+    with scales(30):
+        pm.Poisson("counts", np.array([0.0, 2.0]) * pm.Gamma("rate", 3, 1), observed=[0, 3])
+        pm.TruncatedNormal("positive", pm.Normal("centre"), 1, lower=0, observed=[0.5])
+        draws = lgs.sample(**QUIET).posterior
+    assert draws.attrs["route"] == "marginal HMC"
+    assert_mean(draws.rate, 2.0)
+
+
+def test_data_far_from_the_scale_of_the_prior():
+    with pm.Model():
+        noise = pm.HalfCauchy("s", 1, shape=(25, 1))
+        pm.Normal("y", pm.Normal("z", 0, 1e7, shape=(25, 1)), noise, observed=1e6 * Y[:25])
+        draws = lgs.sample(**QUIET).posterior
+    assert draws.attrs["route"] == "marginal HMC"
+    # Both priors are at their limits, so the variance is inverse gamma.
+    assert_mean(draws.s[..., 0, 0] ** -2 * 1e12, 1 / Y[0].var())

@@ -1,8 +1,12 @@
 """Sampling with unknown scales, against quadrature and by simulation-based calibration."""
 
+from functools import partial
+
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from scipy import special, stats
@@ -280,3 +284,72 @@ def test_a_scaled_field_is_drawn_exactly_given_its_scales():
     white = (draws.u.values.reshape(-1, 676) @ axes - mean) * np.sqrt(precision)
     assert abs(white.mean(axis=0)).max() < 5 / np.sqrt(4000)
     assert abs(white.var() - 1) < 4 * np.sqrt(2 / white.size)
+
+
+def beside_a_block():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("z"), pm.HalfNormal("s"), observed=EFFECT / 10)
+    return model
+
+
+@pytest.mark.parametrize("likelihood", [pm.Bernoulli, partial(pm.Binomial, n=1)])
+def test_a_logit_beyond_rounding(likelihood):
+    with beside_a_block():
+        likelihood("outlier", logit_p=pm.Normal("x", 45, 1), observed=[0])
+        draws = lgs.sample(**QUIET).posterior
+    assert_mean(draws.x, 44.0)
+
+
+def test_a_prior_whose_mass_rounds_to_its_bounds():
+    with beside_a_block():
+        pm.Beta("x", 0.05, 0.05)
+        draws = lgs.sample(**QUIET).posterior
+    assert_mean(1.0 * (draws.x > 0.5), 0.5)
+
+
+def test_initvals_lead_to_a_mode_that_no_scan_would_find():
+    with beside_a_block():
+        pm.HalfNormal("others", shape=4)
+        pm.NormalMixture("x", [0.9, 0.1], [200, 0], [0.01, 1], initval=0.0)
+        draws = lgs.sample(initvals={"x": 200.0}, **QUIET).posterior
+        with pytest.raises(ValueError, match="'s' outside"):
+            lgs.sample(initvals={"s": -1.0})
+    assert_mean(1.0 * (draws.x > 10), 0.9)
+
+
+def test_an_operation_that_raises_at_absurd_values():
+    @pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])
+    def bounded(x):
+        if abs(x) > 50:
+            raise ValueError("out of range")
+        return np.array(x)
+
+    with beside_a_block():
+        pm.Normal("w", bounded(pm.Normal("x")), observed=2.0)
+        assert_mean(lgs.sample(200, **QUIET).posterior.x, 1.0)
+
+
+@pytest.mark.parametrize("prior", [pm.Normal, partial(pm.Laplace, mu=0, b=1)])
+def test_a_design_without_columns(prior):
+    with pm.Model():
+        mean = pm.Flat("z") + np.zeros((8, 0)) @ prior("b", shape=0)
+        pm.Normal("y", mean, pm.HalfNormal("s", 20), observed=EFFECT)
+        assert_mean(lgs.sample(**QUIET).posterior.z, EFFECT.mean())
+
+
+def test_correlated_effects_that_the_data_do_not_need():
+    """Their sds may be zero, where PyMC's coordinates for the factor have a funnel."""
+    y = np.random.default_rng(0).normal(size=(30, 2)) * 0.8
+    with pm.Model():
+        root = pm.LKJCholeskyCov("c", n=2, eta=1, sd_dist=pm.HalfNormal.dist(shape=2))[0]
+        pm.Normal("y", pm.Normal("z", shape=(30, 2)) @ root.T, observed=y)
+        draws = lgs.sample(**QUIET).posterior
+    assert draws.attrs["route"] == "independence"
+    sds = np.arange(0.005, 2, 0.01)
+    a, b, rho = np.meshgrid(sds, sds, np.arange(-0.975, 1, 0.05))
+    first, second, cross, gram = 1 + a**2, 1 + b**2, rho * a * b, y.T @ y
+    volume = first * second - cross**2
+    squares = (second * gram[0, 0] + first * gram[1, 1] - 2 * cross * gram[0, 1]) / volume
+    weights = special.softmax(-15 * np.log(volume) - (squares + a**2 + b**2) / 2)
+    assert_mean(draws.c_stds[..., 1], (weights * b).sum())
+    assert_mean(draws.c_corr[..., 0, 1], (weights * rho).sum())

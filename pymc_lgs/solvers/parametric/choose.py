@@ -70,14 +70,7 @@ def integrator(family: Family, reference_coefficients: Array) -> Integrator:
                 best = other
             if best.error < _COMFORTABLE:
                 break
-    route = Guarded(best.route, best.basis, exact)
-    if best.error > TOLERANCE:
-        route.cost, route.gradient_cost, route.method = (
-            exact.cost,
-            exact.gradient_cost,
-            exact.method,
-        )
-    return route
+    return Guarded(best.route, best.basis, exact, strained=best.error > TOLERANCE)
 
 
 def _candidate(family: Family, basis: Basis, reference: Array) -> _Candidate | None:

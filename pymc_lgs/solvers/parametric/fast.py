@@ -14,6 +14,8 @@ from pymc_lgs.solvers.parametric.integrator import Integrator
 TOLERANCE = 3e-6
 """The largest estimated rounding error in a log normaliser that a fast route returns."""
 
+# The same estimate bounds a draw's error in sds, which a million draws could not reveal.
+_DRAW_TOLERANCE = 3e-4
 _SECONDS_PER_NORMAL = 1e-8
 
 
@@ -80,7 +82,7 @@ class FastRoute(Integrator):
             out = result[starts[rows.start] :][: len(which)]
             for part in chunks.slices(len(which), self.size, 64):
                 out[part] = draw(which[part], rng)
-            out[~_trusted(values, error)[which]] = np.nan
+            out[~_trusted(values, error, _DRAW_TOLERANCE)[which]] = np.nan
 
         jobs = chunks.slices(len(used), self.floats, self.fewest)
         seconds = self.cost * len(used) + _SECONDS_PER_NORMAL * result.size
@@ -110,5 +112,5 @@ class FastRoute(Integrator):
         return float(error[0]) if np.isfinite(values + error).all() else np.inf
 
 
-def _trusted(values: Array, error: Array) -> Array:
-    return np.isfinite(values) & (error < TOLERANCE)
+def _trusted(values: Array, error: Array, tolerance: float = TOLERANCE) -> Array:
+    return np.isfinite(values) & (error < tolerance)

@@ -11,15 +11,15 @@ from pymc_lgs.solvers.parametric.program import Program
 class Guarded(Integrator):
     """Asks `fast`, which works in `basis`, and asks `exact` wherever the answer is NaN."""
 
-    def __init__(self, fast: Integrator, basis: Basis, exact: Integrator) -> None:
-        self.fast, self._basis, self._exact = fast, basis, exact
-        self._log_jacobian = basis.log_jacobian()
-        self.cost, self.gradient_cost, self.method = fast.cost, fast.gradient_cost, fast.method
+    def __init__(self, fast: Integrator, basis: Basis, exact: Integrator, strained: bool) -> None:
+        self.fast, self._basis, self._exact, self.strained = fast, basis, exact, strained
+        self._log_jacobian, usual = basis.log_jacobian(), exact if strained else fast
+        self.cost, self.gradient_cost, self.method = usual.cost, usual.gradient_cost, usual.method
 
     @property
     def draw_cost(self) -> float:
         """Roughly the seconds for one draw at new coefficients."""
-        return self.fast.draw_cost if self.cost == self.fast.cost else self.cost
+        return self.cost if self.strained else self.fast.draw_cost
 
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
@@ -49,6 +49,7 @@ class Guarded(Integrator):
         values += self._log_jacobian
         if (declined := np.isnan(values)).any():
             values[declined], gradients[declined] = self._exact.gradient(coefficients[declined])
+            self.fallback_seconds += self._exact.gradient_cost * declined.sum()
         return values, gradients
 
 
