@@ -25,6 +25,16 @@ def conjugate_pair():
     return Race(lambda: lgs.sample(model=model, **SETTINGS), peer, same_means, worst_ess)
 
 
+def recovery():
+    from pymc_extras import marginal
+
+    model = models.schools(centred=True)
+    reduced = marginal.marginalize(model, ["theta"])
+    trace = lgs.sample(model=model, var_names=["mu", "tau"], **SETTINGS)
+    peer = {"`recover`": lambda: marginal.recover(trace.copy(), model=reduced, random_seed=1)}
+    return Race(lambda: lgs.recover(trace, model, random_seed=1), peer, same_means)
+
+
 def laplace():
     """Laplace's approximation is exact for this model."""
     from pymc_extras import fit_laplace
@@ -61,5 +71,6 @@ def state_space(steps=200):
 
 if find_spec("pymc_extras"):
     add("extras", "eight schools, centred", conjugate_pair)
+    add("extras", "`recover`, eight schools", recovery)
     add("extras", "regression, 10,000 x 50, known noise", laplace)
     add("extras", "local level, 200 steps", state_space)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -90,7 +91,9 @@ class Extraction:
             ]
             size = sum(node.size for node in latents)
         self._columns.closed = True
-        self.family = Family(size, len(self.table), tuple(blocks), remainder, self._names)
+        # A method would tie a cycle, which keeps large arrays alive until a garbage collection.
+        names = partial(_names, self._columns.starts, self._kept, self._latents)
+        self.family = Family(size, len(self.table), tuple(blocks), remainder, names)
 
     def form(self, node: Node) -> Form:
         """Return the elements of an affine node in terms of the family's unknowns."""
@@ -191,12 +194,16 @@ class Extraction:
         products = tuple(p._replace(inner=self._rewritten(p.inner)) for p in form.products)
         return Form(form.rows, entries._replace(column=self._renumbered[entries.column]), products)
 
-    def _names(self, positions: Array) -> list[str]:
-        columns = positions if self._kept is None else self._kept[positions]
-        nodes, starts = zip(*self._columns.starts.items())
-        holders = np.unique(np.searchsorted(starts, columns, side="right") - 1)
-        sources = Node(None, [nodes[k] for k in holders], ()).sources
-        return [node.op.name for node in self._latents if node.sources & sources]
+
+def _names(
+    starts: dict[Node, int], kept: Array | None, latents: Sequence[Node], positions: Array
+) -> list[str]:
+    """Name the latents that some of the family's unknowns stand for."""
+    nodes, firsts = zip(*starts.items())
+    columns = positions if kept is None else kept[positions]
+    holders = np.unique(np.searchsorted(firsts, columns, side="right") - 1)
+    sources = Node(None, [nodes[k] for k in holders], ()).sources
+    return [node.op.name for node in latents if node.sources & sources]
 
 
 def _is_square(product: Product) -> bool:

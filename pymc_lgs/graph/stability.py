@@ -60,6 +60,10 @@ def _added_to_one(node: Node) -> Node | None:
 
 
 def _complement(node: Node) -> Node | None:
+    """Return one minus the node, where that can be had without a subtraction."""
+    if isinstance(node.op, _COPIES) and len(node.inputs) == 1:
+        inside = _complement(node.inputs[0])
+        return inside and Node(node.op, [inside], node.shape)
     if named(node, "sigmoid"):
         return combine(ps.sigmoid, _neg(node.inputs[0]))
     return combine(ps.erfc, node.inputs[0]) if named(node, "erf") else None

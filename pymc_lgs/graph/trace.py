@@ -33,7 +33,7 @@ class Tracer:
 
     def __init__(self, outer: "Tracer | None" = None) -> None:
         self.nodes: dict[Any, Node] = {}
-        self._root: Tracer = self if outer is None else outer._root
+        self._outermost: dict[Any, Node] = self.nodes if outer is None else outer._outermost
         self._bits: Iterator[int] = count(1) if outer is None else outer._bits
 
     def sibling(self) -> "Tracer":
@@ -52,7 +52,7 @@ class Tracer:
 
     def __call__(self, variable: Any) -> Node:
         """Return the node for a variable."""
-        nodes, outer = self.nodes, self._root.nodes
+        nodes, outer = self.nodes, self._outermost
 
         def parents(v: Any) -> Sequence[Any]:
             known = v in nodes or v.owner is None or (v.name is not None and v in outer)

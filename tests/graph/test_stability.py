@@ -21,7 +21,7 @@ CASES = {
     "success": (lambda x: pt.log(pt.sigmoid(x)), expit, WIDE),
     "failure": (lambda x: pt.log1p(-pt.sigmoid(x)), lambda x: expit(-x), WIDE),
     "failure by subtraction": (lambda x: pt.log(1 - pt.sigmoid(x)), lambda x: expit(-x), WIDE),
-    "indexed": (lambda x: pt.log(1 - pt.sigmoid(x)[::-1])[::-1], lambda x: expit(-x), NARROW),
+    "indexed": (lambda x: pt.log(1 - pt.sigmoid(x)[::-1])[::-1], lambda x: expit(-x), WIDE),
     "by hand": (lambda x: pt.log(1 - 1 / (1 + pt.exp(-x))), lambda x: expit(-x), WIDE[:-1]),
     "by odds": (lambda x: pt.log(1 - pt.exp(x) / (1 + pt.exp(x))), lambda x: expit(-x), WIDE),
     "softplus": (lambda x: pt.log(1 + pt.exp(x)), lambda x: 1 + mp.exp(x), WIDE),

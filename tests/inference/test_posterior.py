@@ -1,7 +1,9 @@
 """The exact posterior, as users meet it."""
 
+import gc
 import subprocess
 import sys
+import tracemalloc
 
 import arviz as az
 import numpy as np
@@ -326,3 +328,18 @@ def test_tuples_as_labels():
         post = lgs.posterior()
     assert post.summary().loc["z[('b', 1)]", "mean"] == pytest.approx(2)
     assert post.sample(5).posterior.cell.values[2] == ("b", 1)
+
+
+def test_a_dropped_posterior_frees_its_problem_without_a_garbage_collection():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("z", shape=50_000), observed=np.zeros(50_000))
+    lgs.posterior(model)["z"].sd.max()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        lgs.posterior(model)["z"].sd.max()
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 8 * 50_000 < peak
