@@ -321,3 +321,35 @@ def test_a_short_series_is_not_compiled():
         "lgs.StateSpaceSystem(transition_cov=1, observation_cov=1).smooth([*range(100)])"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("decay", "step", "noise"),
+    [(0.0, 0.0, 1.0), (-0.8, 0.0, 1.0), (1.0, 1.0, 1e-12), (1.0, 1e-20, 1.0), (-1.1, 1e9, 1e-9)],
+)
+def test_a_single_state_at_extreme_scales(decay, step, noise):
+    y = np.random.default_rng(0).normal(size=STEPS)
+    y[[0, 4, 5, -1]] = np.nan
+    seen, spread = ~np.isnan(y), np.eye(STEPS) - decay * np.eye(STEPS, k=-1)
+    with mpmath.workdps(90):
+        spread = precise(spread) ** -1
+        answer = condition_precisely(
+            spread * mpmath.diag([1e16] + [step] * (STEPS - 1)) * spread.T,
+            precise(np.eye(STEPS)[seen]),
+            mpmath.eye(int(seen.sum())) * noise,
+            precise(y[seen]),
+        )
+    path = lgs.StateSpaceSystem(
+        transition=decay, transition_cov=step, observation_cov=noise, initial_cov=1e16
+    ).smooth(y)
+    assert_close(path.mean, answer.mean)
+    assert_close(path.cov, answer.cov)
+    np.testing.assert_allclose(path.sd, np.sqrt(np.diag(answer.cov)), rtol=1e-9)
+    assert_close(path.log_likelihood, answer.log_evidence)
+
+
+def test_a_single_diffuse_state_that_is_first_seen_late():
+    y = np.r_[np.full(20, np.nan), 2.0, np.full(90, np.nan)]
+    path = lgs.StateSpaceSystem(transition_cov=3, observation_cov=1).smooth(y)
+    assert_close(path.mean, np.full(111, 2.0))
+    assert_close(path.sd**2, 1 + 3 * abs(np.arange(111) - 20))

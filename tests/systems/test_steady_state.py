@@ -89,3 +89,13 @@ def test_a_cycle_has_not_settled():
     )
     sd = system.filter(np.full((STEPS, 2), np.nan)).sd
     assert_close(sd, np.tile([[1, 2], [2, 1]], (STEPS // 2, 1)))
+
+
+def test_a_rotation_that_keeps_its_covariance_still_turns_the_path():
+    cos, sin = np.cos(0.3), np.sin(0.3)
+    system = lgs.StateSpaceSystem(
+        transition=[[cos, sin], [-sin, cos]], transition_cov=0, observation_cov=1, initial_cov=1
+    )
+    path = system.smooth(np.full((200, 2), np.nan))
+    assert steady_steps(path)
+    assert_close(path.cov[0, ::2], np.cos(0.3 * np.arange(200)))

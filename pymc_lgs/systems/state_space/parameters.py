@@ -97,14 +97,32 @@ def _read_roots(name: str, value: Any, values: Array, axis: Axis) -> Array:
 
 
 def _matrix_roots(matrices: Array, name: str) -> Array:
-    distinct, which = np.unique(matrices, axis=0, return_inverse=True)
-    roots = np.zeros(distinct.shape)
-    for padded, matrix in zip(roots, distinct):
+    roots, doubtful = _cholesky_factors(matrices)
+    distinct, which = np.unique(matrices[doubtful], axis=0, return_inverse=True)
+    checked = np.zeros(distinct.shape)
+    for padded, matrix in zip(checked, distinct):
         root = checked_root(matrix, name)[1]
         if name == "observation_cov" and root.shape[1] < len(root):
             raise ValueError(f"`{name}` is singular, which only a diagonal one may be.")
         padded[:, : root.shape[1]] = root
-    return roots[which.ravel()]
+    roots[doubtful] = checked[which.ravel()]
+    return roots
+
+
+def _cholesky_factors(matrices: Array) -> tuple[Array, Array]:
+    """Factor a stack at once, and mark what is not clearly symmetric and positive definite."""
+    stack = np.ascontiguousarray(np.moveaxis(matrices, 0, -1))
+    lower, clear = np.zeros_like(stack), np.ones(len(matrices), bool)
+    with np.errstate(all="ignore"):
+        scales = np.sqrt(stack.diagonal().T)
+        for j in range(len(stack)):
+            column = stack[j:, j] - np.einsum("ikt,kt->it", lower[j:, :j], lower[j, :j])
+            lower[j:, j] = column / np.sqrt(column[0])
+            clear &= column[0] > 1e-6 * stack[j, j]
+            clear &= (abs(stack[j:, j] - stack[j, j:]) <= 1e-13 * scales[j:] * scales[j]).all(
+                axis=0
+            )
+    return np.ascontiguousarray(np.moveaxis(lower, -1, 0)), ~clear
 
 
 def as_matrices(roots: Array) -> Array:

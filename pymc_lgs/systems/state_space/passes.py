@@ -8,7 +8,9 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.parametric.labels import distinct
 from pymc_lgs.systems.state_space.parameters import State
+from pymc_lgs.systems.state_space.scalar import Scalar, is_scalar
 from pymc_lgs.systems.state_space.steady import Steady, Watch, uniform_runs
 from pymc_lgs.systems.state_space.taped import (
     Cursor,
@@ -19,6 +21,8 @@ from pymc_lgs.systems.state_space.taped import (
     require_room,
     work_per_step,
 )
+
+type Stretch = Taped | Scalar | Steady
 
 
 class ForwardPass:
@@ -52,25 +56,18 @@ class ForwardPass:
         kept = 1 if keep == "last" else steps
         require_room(3 * kept * size, steps, size)
         self.means, self.end = np.empty((kept, size)), start
-        self._stretches: list[tuple[slice, Taped | Steady]] = []
-
-        def advance[S: (Taped, Steady)](kind: type[S], origin: Any, stop: int) -> S:
-            run = slice(self._stretches[-1][0].stop if self._stretches else 0, stop)
-            means = self.means if keep == "last" else self.means[run]
-            work = steps * work_per_step(size)
-            stretch = kind(origin, sensing.during(run), motion.into(run), means, keep, work)
-            self._add(run, stretch)
-            return stretch
+        self._stretches: list[tuple[slice, Stretch]] = []
+        self._inputs, self._scalar = (sensing, motion, keep), is_scalar(start, sensing)
 
         for run in uniform_runs(sensing, motion):
             for test in (watch := Watch(run.stop - run.start, size)):
-                before = advance(Taped, self.end, run.start + test).end
-                step = advance(Taped, before, run.start + test + 1)
+                before = self._step_to(run.start + test)
+                step = self._advance(Taped, before, run.start + test + 1)
                 if not before.unresolved and watch.has_settled(before.root, step.end.root):
-                    advance(Steady, step, run.stop)
+                    self._advance(Steady, step, run.stop)
                     break
-        if not self._stretches or self._stretches[-1][0].stop < steps:
-            advance(Taped, self.end, steps)
+        self._step_to(steps)
+        del self._inputs
 
     def require_identified(self) -> None:
         """Raise unless the observations have fixed every diffuse direction."""
@@ -120,7 +117,27 @@ class ForwardPass:
             stretch.backwards(cursor, tuple(part[run] for part in results))
         return results
 
-    def _add(self, run: slice, stretch: Taped | Steady) -> None:
+    @property
+    def _reached(self) -> int:
+        return self._stretches[-1][0].stop if self._stretches else 0
+
+    def _step_to(self, stop: int) -> State:
+        """Filter the steps before `stop` one by one."""
+        if self._scalar:
+            ahead = 1
+            while self._reached < stop and (self.end.unresolved or not self._reached):
+                self._advance(Taped, self.end, min(self._reached + ahead, stop))
+                ahead *= 8
+        if self._reached < stop:
+            self._advance(Scalar if self._scalar else Taped, self.end, stop)
+        return self.end
+
+    def _advance(self, kind: type[Stretch], origin: Any, stop: int) -> Any:
+        """Filter the steps before `stop` as one stretch, and return it."""
+        (sensing, motion, keep), run = self._inputs, slice(self._reached, stop)
+        means = self.means if keep == "last" else self.means[run]
+        work = len(sensing.y) * work_per_step(means.shape[1])
+        stretch = kind(origin, sensing.during(run), motion.into(run), means, keep, work)
         if stretch.degenerate >= 0:
             raise ValueError(
                 f"At step {run.start + stretch.degenerate} the past fixes an observation exactly, "
@@ -131,6 +148,7 @@ class ForwardPass:
         self._log_density += stretch.log_density
         if not np.isfinite(self._log_density + sum(part.sum() for part in self.end[:3])):
             raise ValueError("The state overflows float64, because `transition` is explosive.")
+        return stretch
 
 
 def _plain(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -144,14 +162,20 @@ def _decorrelated(sensing: Sensing) -> tuple[Sensing, float]:
     if roots.ndim == 2:
         return sensing, 0.0
     missing, eye = np.isnan(y), np.eye(y.shape[1])
+    which: Any = slice(None)
     if missing.any():
+        gaps = missing
+        if len(roots) == 1:  # steps with the same gaps share a factorisation
+            example, which = distinct([*np.packbits(missing, axis=1).T.astype(int)])
+            gaps = missing[example]
         # A missing series gets a unit noise of its own, so that it stays out of the others.
-        gaps = missing[:, :, None]
-        roots = np.concatenate([roots * ~gaps, eye * gaps], axis=2)
+        roots = np.concatenate([roots * ~gaps[:, :, None], eye * gaps[:, :, None]], axis=2)
     lower = np.linalg.qr(roots.mT, mode="r").mT
     whiten = np.linalg.inv(lower)
-    whitened = np.einsum("...ij,...j", whiten, np.where(missing, 0.0, y))
+    log_sds = np.log(np.abs(lower.diagonal(axis1=1, axis2=2))).sum(axis=1)[which]
+    seen = (whiten @ observation)[which] if len(observation) == 1 else whiten[which] @ observation
+    y = np.where(missing, 0.0, y)
+    whitened = y @ whiten[0].T if len(whiten) == 1 else np.einsum("tij,tj->ti", whiten[which], y)
     whitened[missing] = np.nan
-    log_sds = np.log(np.abs(lower.diagonal(axis1=1, axis2=2)))
-    log_determinant = -np.broadcast_to(log_sds, y.shape).sum()
-    return Sensing(whitened, whiten @ observation, np.ones((1, len(eye)))), log_determinant
+    log_determinant = -np.broadcast_to(log_sds, len(y)).sum()
+    return Sensing(whitened, seen, np.ones((1, len(eye)))), log_determinant

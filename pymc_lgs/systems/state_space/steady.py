@@ -99,7 +99,7 @@ class Steady:
         """Fill `results` as `run_smoother` does, and move `cursor` to the step before."""
         size = self.roots.shape[1]
         w = cursor.w[:size, 0].copy()
-        if len(cursor.noise):
+        if cursor.noise.shape[1]:
             self._step.backwards(cursor, results)
         else:
             self._spread(cursor, results)

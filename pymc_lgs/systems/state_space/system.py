@@ -233,10 +233,10 @@ class StateSpaceSystem:
         drift = self._window("transition_offset", moves)
         if inputs.size:
             drift = drift + np.einsum("...ij,...j", self._window("control", moves), inputs)
-        shocks = self._window("selection", moves) @ as_matrices(
-            self._window("transition_cov", moves)
-        )
-        shocks = shocks[:, :, shocks.any(axis=(0, 1))]
+        selection, spread = (self._window(name, moves) for name in ("selection", "transition_cov"))
+        shocks = selection * spread[:, None] if spread.ndim == 2 else selection @ spread
+        if not shocks[:1].any(axis=(0, 1)).all():
+            shocks = shocks[:, :, shocks.any(axis=(0, 1))]
         motion = Motion(moves, self._window("transition", moves), drift, shocks)
         return ForwardPass(self._state, sensing, motion, keep)
 

@@ -45,8 +45,8 @@ class Motion(NamedTuple):
 class Cursor:
     """The smoother's belief about ``w``, the white coordinates of the step that it has reached.
 
-    Column 0 of `w` is the mean. The others, up to `used`, are draws while there is `noise`, which
-    has a row for each release to come, and otherwise a root of the covariance.
+    Column 0 of `w` is the mean. The others, up to `used`, are draws if `noise` has columns and
+    a row for each release to come, and otherwise a root of the covariance.
     """
 
     def __init__(self, w: Array, used: int, noise: Array) -> None:
