@@ -6,14 +6,16 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.limits import require_memory
+from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.linear_map import LinearMap, Part
+from pymc_lgs.solvers.normal_equations import normal_equations
 from pymc_lgs.solvers.problem import AffineMap, Block, Problem
 from pymc_lgs.solvers.solution import Solution
 from pymc_lgs.systems.inputs import Axis
@@ -21,6 +23,7 @@ from pymc_lgs.systems.roots import slabs_of, triangle
 
 # Up to this many latents, an update is folded into one dense triangle.
 _LARGEST_TRIANGLE = 1000
+_QUICK_QR_FLOPS = 1e7
 
 
 class Likelihood(NamedTuple):
@@ -135,8 +138,25 @@ def _folded(blocks: list[Block], size: int) -> Block:
     slabs = (
         np.column_stack([residual.matrix.rows(rows).toarray(), residual.offset[rows]])
         * np.sqrt(np.broadcast_to(weights, residual.offset.shape)[rows, None])
-        for residual, weights, _ in blocks
+        for residual, weights, _ in map(_shortened, blocks)
         for rows in slabs_of(len(residual.offset), size + 1)
     )
     upper = triangle(slabs, size + 1)[:size]
     return Block(AffineMap(LinearMap.of(upper[:, :size]), upper[:, size]))
+
+
+def _shortened(block: Block) -> Block:
+    """Replace a tall block by its Gram matrix's root, which is quicker than QR, if that is safe."""
+    rows, size = block.residual.matrix.shape
+    if rows < 4 * size or rows * size**2 < _QUICK_QR_FLOPS:
+        return block
+    try:
+        gram, shift, _, rounding = normal_equations(Problem(size, (block,), list))
+        lower = np.linalg.cholesky(gram)
+    except (FloatingPointError, np.linalg.LinAlgError):
+        return block
+    inverse = linalg.lapack.dtrtri(lower, lower=True)[0]
+    inflation = rounding.magnitude * (inverse**2).sum(axis=0)
+    if not EPSILON * inflation @ np.maximum(rounding.terms / 10, 1) < TOLERANCE / 100:
+        return block
+    return Block(AffineMap(LinearMap.of(lower.T), -inverse @ shift))

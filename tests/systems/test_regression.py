@@ -75,3 +75,15 @@ def test_nist_certified_values(reference, name, digits, in_batches):
         posterior = regression.prior
     np.testing.assert_allclose(posterior.mean, certified["estimate"], rtol=10.0**-digits)
     np.testing.assert_allclose(posterior.sd, certified["sd_of_estimate"], rtol=10.0**-digits)
+
+
+@pytest.mark.parametrize("centre", [0.0, 1e6])
+def test_an_update_by_a_tall_batch_keeps_its_digits(centre):
+    rng = np.random.default_rng(0)
+    spread, y = rng.normal(size=(30_000, 20)), rng.normal(size=30_000)
+    X = centre + spread
+    prior = lgs.LinearRegression(X, noise_sd=1, intercept=True).update(y).prior
+    centred = X - X.mean(axis=0)
+    cov = np.linalg.inv(centred.T @ centred)
+    np.testing.assert_allclose(prior.mean[1:], cov @ centred.T @ (y - y.mean()), atol=1e-10)
+    np.testing.assert_allclose(prior.sd[1:], np.sqrt(cov.diagonal()), rtol=1e-8)
