@@ -62,12 +62,75 @@ def predict(rows):
     return Race(lambda: lgs.predict(model, new, idata=idata), peer, agree)
 
 
-def update(rows):
-    batches = [batch(rows, 0), batch(1000, 1), batch(1000, 2)]
-    post = lgs.posterior(with_data(batches[0], known=True)).update(batches[1])
-    whole = with_data({k: np.concatenate([b[k] for b in batches]) for k in batches[0]}, known=True)
-    peer = {"our own refit": lambda: moments(lgs.posterior(whole)["u"])}
-    return Race(lambda: moments(post.update(batches[2])["u"]), peer)
+def update(rows, count=5):
+    """A stream of batches, of which the first follows a plain fit."""
+    batches = [batch(rows, 0), *(batch(1000, 1 + k) for k in range(count))]
+    model = with_data(batches[0], known=True)
+    fit = lgs.posterior(model)
+
+    def ours():
+        post = fit
+        vars(post).pop("_seen", None)  # what its first update works out, and it would keep
+        for new in batches[1:]:
+            post = post.update(new)
+            result = moments(post["u"])
+        return result
+
+    def theirs():
+        for end in range(2, len(batches) + 1):
+            pm.set_data(
+                {k: np.concatenate([b[k] for b in batches[:end]]) for k in batches[0]}, model
+            )
+            result = moments(lgs.posterior(model)["u"])
+        return result
+
+    return Race(ours, {"`set_data` and our own refit": theirs})
+
+
+def refit(rows, known):
+    data, model = batch(rows, 1), with_data(batch(rows // 2, 0), known)
+
+    def fit(model):
+        if known:
+            return moments(lgs.posterior(model)["u"])
+        return [lgs.sample(model=model, **SETTINGS).posterior["u"].mean(("chain", "draw"))]
+
+    def ours():
+        pm.set_data(data, model)
+        return fit(model)
+
+    fit(model)
+    return Race(ours, {"building and fitting afresh": lambda: fit(with_data(data, known))})
+
+
+def predictive(rows):
+    old, new = batch(5000, 0), batch(rows, 1)
+    post = lgs.posterior(with_data(old, known=True))
+    del new["response"]
+
+    def by_hand():
+        known, wanted = (np.hstack([np.eye(50)[d["group"]], d["x"]]) for d in (old, new))
+        cov = np.linalg.inv(np.eye(70) + known.T @ known)
+        mean = wanted @ (cov @ (known.T @ old["response"]))
+        return mean, np.sqrt(1 + np.einsum("ij,ij->i", wanted @ cov, wanted))
+
+    return Race(lambda: moments(lgs.predictive(post, new)["y"]), {"NumPy by hand": by_hand})
+
+
+def exact_draws(build, draw):
+    post = lgs.posterior(build())
+    shape = (4000, post.joint().mean.size)
+    floor = {"drawing the normals": lambda: np.random.default_rng(0).standard_normal(shape)}
+    return Race(lambda: draw(post), floor, agree=None)
+
+
+def summary(build):
+    import arviz as az
+
+    model = build()
+    idata = lgs.posterior(model).sample(random_seed=1)
+    peer = {"`az.summary` of 4,000 draws": lambda: az.summary(idata, kind="stats")}
+    return Race(lambda: lgs.posterior(model).summary(), peer, agree=None)
 
 
 def evidence(call):
@@ -136,23 +199,60 @@ def dask(rows=2_000_000):
     return Race(lambda: moments(lgs.LinearRegression(X, noise_sd=1).posterior(y)), peer)
 
 
-for name, setup in {
-    "`loo`, exact regression": partial(loo, lambda: models.regression(known=True)),
-    "`loo`, varying slopes": partial(loo, lambda: models.varying_slopes()),
-    "`loo`, correlated slopes": partial(loo, lambda: models.correlated_slopes()),
-    "`predict`, 100 rows": partial(predict, 100),
-    "`predict`, 10,000 rows": partial(predict, 10_000),
-    "`update`, 1,000 rows after 1e4": partial(update, 10_000),
-    "`update`, 1,000 rows after 2e6": partial(update, 2_000_000),
-    "`evidence`, eight schools": partial(evidence, lambda m: lgs.evidence(m).log_evidence),
-    "`evidence`, regression": evidence_of_a_regression,
-    "`compare`, a model with itself": partial(
-        evidence, lambda m: lgs.compare({"a": m, "b": m})["log_evidence"].iloc[0]
-    ),
-    "`marginalize`, nutpie, `recover`": marginalize_and_recover,
-    "`recover`, varying slopes": recover,
-    "`validate`, regression": validate,
-    "Bambi, 50 groups": bambi,
-    "Dask, 2e6 x 50": dask,
-}.items():
-    add("workflow", name, setup)
+def walk():
+    return models.local_level(10_000, known=True)
+
+
+def slopes():
+    return models.varying_slopes(known=True)
+
+
+GROUPS = {
+    "loo": {
+        "`loo`, exact regression": partial(loo, lambda: models.regression(known=True)),
+        "`loo`, varying slopes": partial(loo, lambda: models.varying_slopes()),
+        "`loo`, correlated slopes": partial(loo, lambda: models.correlated_slopes()),
+        "`loo`, five crossed factors": partial(
+            loo, lambda: models.crossed(3000, (60, 30, 20, 10, 5))
+        ),
+        "`loo`, a scale for each of 60 groups": partial(loo, lambda: models.scale_per_group(60)),
+    },
+    "prediction": {
+        "`predict`, 100 rows": partial(predict, 100),
+        "`predict`, 10,000 rows": partial(predict, 10_000),
+        "`predictive`, 100 rows": partial(predictive, 100),
+        "`predictive`, 500,000 rows": partial(predictive, 500_000),
+        "`Posterior.sample`, varying slopes": partial(exact_draws, slopes, lambda p: p.sample()),
+        "`Posterior.sample`, 10,000 steps": partial(exact_draws, walk, lambda p: p.sample()),
+        "`Gaussian.sample`, 10,000 steps": partial(
+            exact_draws, walk, lambda p: p["level"].sample(4000)
+        ),
+        "`posterior` and `summary`, varying slopes": partial(summary, slopes),
+        "`posterior` and `summary`, 10,000 steps": partial(summary, walk),
+    },
+    "updating": {
+        "`update`, 5 x 1,000 rows after 1e4": partial(update, 10_000),
+        "`update`, 5 x 1,000 rows after 2e5": partial(update, 200_000),
+        "`update`, 5 x 1,000 rows after 2e6": partial(update, 2_000_000),
+        "`set_data` and `posterior`, 200 rows": partial(refit, 200, True),
+        "`set_data` and `posterior`, 2e5 rows": partial(refit, 200_000, True),
+        "`set_data` and `sample`, 5,000 rows": partial(refit, 5000, False),
+    },
+    "evidence": {
+        "`evidence`, eight schools": partial(evidence, lambda m: lgs.evidence(m).log_evidence),
+        "`evidence`, regression": evidence_of_a_regression,
+        "`compare`, a model with itself": partial(
+            evidence, lambda m: lgs.compare({"a": m, "b": m})["log_evidence"].iloc[0]
+        ),
+    },
+    "workflow": {
+        "`marginalize`, nutpie, `recover`": marginalize_and_recover,
+        "`recover`, varying slopes": recover,
+        "`validate`, regression": validate,
+        "Bambi, 50 groups": bambi,
+        "Dask, 2e6 x 50": dask,
+    },
+}
+for group, rows in GROUPS.items():
+    for name, setup in rows.items():
+        add(group, name, setup)
