@@ -7,6 +7,9 @@ from pathlib import Path
 
 from pymc_lgs.errors import TooLargeError
 
+COPIED_ELEMENTS = 2**20
+"""Users' arrays up to this size are copied. Larger ones are held by reference."""
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 

@@ -12,14 +12,19 @@ from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Eye, Nonzero, Split
 from pytensor.tensor.extra_ops import Repeat, Unique
 from pytensor.tensor.shape import Reshape
 
+from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, widened
 from pymc_lgs.graph.ops import Input, Opaque
+from pymc_lgs.limits import COPIED_ELEMENTS
 
 RANDOM = 1
 """The source bit of random draws that are not variables of the model."""
 
 _SHAPED_BY_VALUES = (Alloc, AllocEmpty, ARange, Eye, Nonzero, Repeat, Reshape, Split, Unique)
+
+type Copies = dict[int, tuple[Array, Array]]
+"""By an array's id: the array, which keeps that id taken, and its copy."""
 
 
 class Tracer:
@@ -34,6 +39,7 @@ class Tracer:
     def __init__(self, outer: "Tracer | None" = None) -> None:
         self.nodes: dict[Any, Node] = {}
         self._outermost: dict[Any, Node] = self.nodes if outer is None else outer._outermost
+        self._copies: Copies = {} if outer is None else outer._copies
         self._bits: Iterator[int] = count(1) if outer is None else outer._bits
 
     def sibling(self) -> "Tracer":
@@ -64,7 +70,7 @@ class Tracer:
             if v.name is not None and v in outer:
                 nodes[v] = outer[v]
             elif v.owner is None:
-                nodes[v] = _leaf(v)
+                nodes[v] = _leaf(v, self._copies)
             else:
                 apply = v.owner
                 traced = translate(apply.op, apply, [nodes[i] for i in apply.inputs], self)
@@ -84,14 +90,32 @@ def nothing() -> Node:
     return literal(())
 
 
-def _leaf(variable: Any) -> Node:
+def _leaf(variable: Any, copies: Copies) -> Node:
     if not hasattr(variable.type, "dtype"):
         return nothing()
     if isinstance(variable, Constant):
-        return literal(variable.data)
+        return literal(_detached(variable.data, copies))
     if isinstance(variable, SharedVariable):
         return literal(variable.get_value(borrow=True))
     raise UntraceableError(f"it depends on {variable}, which is no part of this model")
+
+
+def _detached(data: Any, copies: Copies) -> Any:
+    """Copy an array unless it is large, because a constant shares its memory with the user's own.
+
+    Views of one array, such as its columns, become the same views of one copy.
+    """
+    if type(data) is not np.ndarray or data.dtype == object or not data.size:
+        return data
+    owner = data.base if isinstance(data.base, np.ndarray) and data.base.flags.forc else data
+    if owner.size > COPIED_ELEMENTS:
+        return data
+    if data.size == 1 or not owner.flags.forc:
+        return data.copy()
+    if id(owner) not in copies:
+        copies[id(owner)] = owner, owner.flatten("K")
+    offset = data.ctypes.data - owner.ctypes.data
+    return np.ndarray(data.shape, data.dtype, copies[id(owner)][1], offset, data.strides)
 
 
 @singledispatch

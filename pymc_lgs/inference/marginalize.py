@@ -20,6 +20,7 @@ from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.symbolic import restate
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.results import Labels, reported
 
 
@@ -74,6 +75,7 @@ def recover(
         A copy of `idata` with the original model's variables and data.
     """
     conditional = split(model)
+    require_same_fit(idata, conditional.traced, "Sample again.")
     names = reported(conditional.traced.model, var_names)
     return recovered(idata, conditional, names, np.random.default_rng(random_seed))
 

@@ -17,9 +17,9 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape
+from pymc_lgs.limits import COPIED_ELEMENTS
 
 _VERSION = version("pymc-lgs")
-_COPY_BELOW = 2**20
 _SAMPLE_DIMS = ("chain", "draw")
 
 
@@ -98,7 +98,7 @@ class Labels:
 
 def _read_only(data: Array) -> Array:
     """Share the model's data without letting an edit of the result reach it."""
-    return np.broadcast_to(data, data.shape) if data.size > _COPY_BELOW else data.copy()
+    return np.broadcast_to(data, data.shape) if data.size > COPIED_ELEMENTS else data.copy()
 
 
 def reported(model: Any, var_names: Sequence[str] | None) -> list[str]:

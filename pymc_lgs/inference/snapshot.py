@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from copy import copy
 from typing import Any
 
+from pytensor.tensor import TensorConstant
+
 from pymc_lgs.analysis.traced_model import TracedModel
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import ordered
@@ -20,14 +22,14 @@ class Snapshot:
     graph : list
         Every variable, parents first. Pickling them in this order needs no deep recursion.
     data : dict
-        The value of each shared variable and of the length of each dimension.
+        The value of each shared variable, each constant array, and the length of each dimension.
     """
 
     def __init__(self, traced: TracedModel) -> None:
         model = traced.model
         self.graph = ordered([*model.named_vars.values(), *model.dim_lengths.values()], all_inputs)
-        shared = filter(is_shared_array, self.graph)
-        self.data = {v: constant(traced.tracer(v)) for v in (*shared, *model.dim_lengths.values())}
+        arrays = [v for v in self.graph if is_shared_array(v) or _is_constant_array(v)]
+        self.data = {v: constant(traced.tracer(v)) for v in (*arrays, *model.dim_lengths.values())}
         self.free_RVs, self.observed_RVs = list(model.free_RVs), list(model.observed_RVs)
         self.basic_RVs, self.data_vars = list(model.basic_RVs), list(model.data_vars)
         self.deterministics, self.potentials = list(model.deterministics), list(model.potentials)
@@ -56,3 +58,7 @@ class Snapshot:
     def traced(self) -> TracedModel:
         """Read the model with the snapshot's data."""
         return TracedModel(self, self.data)
+
+
+def _is_constant_array(variable: Any) -> bool:
+    return isinstance(variable, TensorConstant) and variable.data.size > 1

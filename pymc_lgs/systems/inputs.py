@@ -11,9 +11,9 @@ from scipy import sparse
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Layout
+from pymc_lgs.limits import COPIED_ELEMENTS
 
 # Smaller arrays are copied, so that a system survives the reuse of a caller's buffer.
-_LARGEST_COPY = 2**20
 _LABELLED = (pd.Series, pd.DataFrame, xr.DataArray)
 
 
@@ -39,7 +39,7 @@ def floats(value: Any, name: str) -> Array:
             array = np.where(pd.isna(array), np.nan, array)
         elif array.dtype.kind not in "biuf":
             raise TypeError(f"its type is {array.dtype}")
-        return array.astype(float, copy=array.size <= _LARGEST_COPY)
+        return array.astype(float, copy=array.size <= COPIED_ELEMENTS)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of real numbers: {error}") from None
 
@@ -57,7 +57,7 @@ def _pandas_floats(value: pd.Series | pd.DataFrame, name: str) -> Array:
 
 def require_finite(values: Array, name: str) -> Array:
     """Return `values`, or raise if any is NaN or infinite."""
-    if values.size > _LARGEST_COPY and len(values) > 1:
+    if values.size > COPIED_ELEMENTS and len(values) > 1:
         for slab in np.array_split(values, min(len(values), values.size // 2**17)):
             require_finite(slab, name)
     elif not np.isfinite(values).all():

@@ -14,11 +14,11 @@ from pymc_lgs.graph.node import Node
 from pymc_lgs.inference import bambi
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.marginalize import hyperparameter_draws
+from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.workflow.averaging import averaged
 from pymc_lgs.workflow.elpd import CrossValidation, exact_result, labeller, sampled_result
 from pymc_lgs.workflow.observations import Observations
-from pymc_lgs.workflow.provenance import require_same_fit
 from pymc_lgs.workflow.scoring import AtDraws, Scorer
 
 _FEWEST_DRAWS = 100

@@ -26,10 +26,10 @@ from pymc_lgs.inference.exact import posterior
 from pymc_lgs.inference.lineage import all_inputs
 from pymc_lgs.inference.marginalize import recovered, variable_draws
 from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.workflow.forecast import Forecast, requested, require_finite
 from pymc_lgs.workflow.noise import Predictions, isolated_columns
-from pymc_lgs.workflow.provenance import require_same_fit
 
 
 def predict(

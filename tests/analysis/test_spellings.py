@@ -8,6 +8,7 @@ import pytest
 from scipy import linalg, sparse, stats
 
 import pymc_lgs as lgs
+from pymc_lgs.graph import trace
 from tests.oracle import assert_matches
 from tests.splitting import conditional_of, marginal_of
 
@@ -52,6 +53,13 @@ def test_sums_over_columns(name, sigma):
     assert_matches(lgs.posterior(model), model)
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Hold every array by reference, so that a copy shows."""
+    monkeypatch.setattr(trace, "COPIED_ELEMENTS", 0)
+
+
+@pytest.mark.usefixtures("as_if_large")
 def test_columns_of_one_array_are_read_where_they_lie():
     with pm.Model() as model:
         slopes = [pm.Normal(f"b{k}") for k in range(COLUMNS)]
@@ -78,6 +86,7 @@ RESPONSE_MODELS = {
 }
 
 
+@pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("name", RESPONSE_MODELS)
 def test_many_responses(name):
     with pm.Model() as model:

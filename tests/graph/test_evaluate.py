@@ -53,6 +53,25 @@ def test_gradients_against_pytensor(name):
     np.testing.assert_allclose(np.broadcast_to(found, batch.shape), expected, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: a,
+        lambda a: a.T,
+        lambda a: a[::-1, 1::2],
+        lambda a: a[2, 3:4],
+        lambda a: np.broadcast_to(a[1], (3, 6)),
+        lambda a: a.ravel("K").view(np.int32)[3:],
+    ],
+)
+def test_a_constant_is_detached_from_the_users_array(view, order):
+    owner = np.array(np.arange(24.0).reshape(4, 6), order=order)
+    expected, node = view(owner).copy(), Tracer()(pt.constant(view(owner)))
+    owner[:] = -1
+    np.testing.assert_array_equal(node.value, expected)
+
+
 @pytest.mark.parametrize("reduction", ["sum", "max", "prod"])
 def test_reductions_over_many_short_rows(reduction):
     z, batch = pt.matrix("z", shape=(400, 3)), np.random.default_rng(0).normal(size=(2, 400, 3))

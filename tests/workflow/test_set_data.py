@@ -1,5 +1,7 @@
 """After its data changes, a model gives what a model built afresh on that data gives."""
 
+import pickle
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -135,3 +137,27 @@ def test_draws_of_the_same_data_are_accepted_however_pymc_records_it(observed):
         1, model, compile_kwargs={"mode": "FAST_COMPILE"}
     )["observed_data"].to_dataset()
     assert np.isfinite(lgs.loo(model, idata).elpd)
+
+
+def test_overwriting_a_plain_array_leaves_a_posterior_as_it_was():
+    X, W = np.ones((5, 1)), np.ones((3, 1))
+    with pm.Model():
+        beta = pm.Normal("beta", shape=1)
+        pm.Normal("y", pm.Deterministic("fitted", X @ beta), observed=np.ones(5))
+        pm.Deterministic("other", W @ beta)
+        post = lgs.posterior()
+    X *= 2
+    W *= 2
+    for each in (post, pickle.loads(pickle.dumps(post))):
+        for name in ("beta", "fitted", "other"):
+            np.testing.assert_allclose(each[name].mean, 5 / 6)
+
+
+def test_recover_refuses_draws_from_before_new_data():
+    with pm.Model() as model:
+        x = pm.Data("x", np.arange(4.0))
+        pm.Normal("y", pm.Normal("b") * x, pm.HalfNormal("s"), observed=[0.3, 1.0, 2.5, 2.8])
+        trace = lgs.sample(20, var_names=["s"])
+        pm.set_data({"x": np.ones(4)})
+    with pytest.raises(ValueError, match="other values of 'x'"):
+        lgs.recover(trace, model)
