@@ -38,7 +38,7 @@ class Conditional:
         The variables in which its density is quadratic.
     terms : sequence of Term, optional
         A part of the density to use in place of the whole.
-    outputs, imply
+    outputs, imply, join_starts
         As in `Extraction`.
 
     Attributes
@@ -60,6 +60,7 @@ class Conditional:
         terms: Sequence[Term] | None = None,
         outputs: Sequence[Node] = (),
         imply: bool = True,
+        join_starts: bool = True,
     ) -> None:
         self.traced, self.gaussian = traced, list(gaussian)
         self.terms = traced.terms if terms is None else terms
@@ -72,7 +73,7 @@ class Conditional:
         try:
             with np.errstate(all="ignore"):
                 self.extraction = Extraction(
-                    self._quadratic, [v.input for v in self.latents], outputs, imply
+                    self._quadratic, [v.input for v in self.latents], outputs, imply, join_starts
                 )
         except FloatingPointError:
             raise self.not_finite() from None

@@ -60,7 +60,7 @@ class Substitution:
         """Return a copy of an old entry for each entry that replaces its column, and those."""
         row = self.entries.row
         # A whole variable, as its own prior asks for it, is matched without sorting.
-        if 8 * len(old.row) > len(row) and (run := run_of(old.column)) is not None:
+        if (run := run_of(old.column)) is not None:
             new = self.entries.take((row >= run.start) & (row < run.stop))
             return old.take(shifted(new.row, -run.start)), new
         sorted_entries, starts, counts = self._by_row
@@ -152,11 +152,19 @@ def _pivots(
     # A few pivots on implied columns would run a recurrence backwards, which is not stable.
     if np.count_nonzero(implied) < max(64, sum(map(np.count_nonzero, own)) // _MOST_ROUNDS):
         candidates = candidates.take(~implied)
-    if not run_of(candidates.row) and np.bincount(candidates.row, minlength=1).max() > 1:
-        preference = (-abs(candidates.value), candidates.coefficient_ids() != 0, candidates.row)
-        candidates = candidates.take(np.lexsort(preference))
-        candidates = candidates.take(np.diff(candidates.row, prepend=-1) > 0)
-    return _without_tiny(candidates, latents)
+    return _without_tiny(_one_in_each_row(candidates, len(uses)), latents)
+
+
+def _one_in_each_row(candidates: Entries, count: int) -> Entries:
+    """Keep the largest, and a constant rather than one that varies."""
+    if run_of(candidates.row):
+        return candidates
+    rivals = np.flatnonzero(np.bincount(candidates.row, minlength=count)[candidates.row] > 1)
+    row, _, value, _ = contested = candidates.take(rivals)
+    order = np.lexsort((-abs(value), contested.coefficient_ids() != 0, row))
+    kept = np.ones(len(candidates.row), bool)
+    kept[rivals[order[1:]]] = np.diff(row[order]) > 0
+    return candidates.take(kept)
 
 
 def _solved_for(

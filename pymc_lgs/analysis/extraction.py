@@ -9,9 +9,10 @@ import numpy as np
 from pymc_lgs.analysis import lowering_products  # noqa: F401  (registers its rules)
 from pymc_lgs.analysis.arrangement import row_groups
 from pymc_lgs.analysis.coefficients import Coefficients
+from pymc_lgs.analysis.columns import Columns
 from pymc_lgs.analysis.elimination import FillError, Substitution, eliminate
 from pymc_lgs.analysis.entries import coalesced, every, shifted
-from pymc_lgs.analysis.lowering import Columns, Lowering, Product
+from pymc_lgs.analysis.lowering import Lowering, Product
 from pymc_lgs.analysis.lowering_rules import stride_of, summands
 from pymc_lgs.analysis.partial_sums import as_tree
 from pymc_lgs.arrays import Array
@@ -38,6 +39,8 @@ class Extraction:
         Affine nodes whose running sums and scans need columns although no term uses them.
     imply : bool
         False keeps the latents as the unknowns, even where that makes the problem dense.
+    join_starts : bool
+        False keeps the start of a long walk apart from its running sum.
 
     Attributes
     ----------
@@ -55,17 +58,18 @@ class Extraction:
         latents: Sequence[Node],
         outputs: Sequence[Node] = (),
         imply: bool = True,
+        join_starts: bool = True,
     ) -> None:
         self._latents = list(latents)
         try:
-            self._extract(terms, outputs, imply)
+            self._extract(terms, outputs, Columns(latents, imply, join_starts))
         except FillError:
-            self._extract(terms, outputs, imply=False)
+            self._extract(terms, outputs, Columns(latents, imply=False))
 
-    def _extract(self, terms: Sequence[Node], outputs: Sequence[Node], imply: bool) -> None:
+    def _extract(self, terms: Sequence[Node], outputs: Sequence[Node], columns: Columns) -> None:
         latents = self._latents
         self.table = Coefficients()
-        self._columns = Columns(latents, imply)
+        self._columns = columns
         self._substitution: Substitution | None = None
 
         total = Lowering(self._columns, self.table, rows=1, total=True)
@@ -94,6 +98,11 @@ class Extraction:
         # A method would tie a cycle, which keeps large arrays alive until a garbage collection.
         names = partial(_names, self._columns.starts, self._kept, self._latents)
         self.family = Family(size, len(self.table), tuple(blocks), remainder, names)
+
+    @property
+    def has_joined_starts(self) -> bool:
+        """Whether `join_starts` made a difference."""
+        return bool(self._columns.levels)
 
     def form(self, node: Node) -> Form:
         """Return the elements of an affine node in terms of the family's unknowns."""

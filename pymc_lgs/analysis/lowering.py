@@ -6,8 +6,7 @@ with a cotangent, until they arrive at latents and constants. Only what is asked
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from functools import partial, singledispatch
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from pymc_lgs.analysis.arrangement import merged
 from pymc_lgs.analysis.coefficients import SMALL, Coefficients, Scaled, broadcast_from
+from pymc_lgs.analysis.columns import Columns
 from pymc_lgs.analysis.entries import coalesced, every, shifted
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import Elementwise
@@ -33,48 +33,6 @@ from pymc_lgs.solvers.parametric.form import (
 _GROWTHS_BEFORE_COALESCING = 3
 _PIECE_ENTRIES = 2**20
 _TALL = 2**11
-
-
-class UnplannedError(Exception):
-    """An expression needs columns that the problem was not given."""
-
-
-@dataclass
-class Columns:
-    """The unknowns: the latents, then *implied* nodes, which an equation ties to the latents.
-
-    A running sum or a scan's state is implied: in terms of its own elements a model stays sparse.
-    """
-
-    inputs: Sequence[Node]
-    imply: bool = True
-    """Whether recurrences may be implied. If not, they are written out as dense matrices."""
-    starts: dict[Node, int] = field(default_factory=dict)
-    written_out: dict[Node, Node] = field(default_factory=dict)
-    count: int = 0
-    closed: bool = False
-
-    def __post_init__(self) -> None:
-        self.latents = sum(node.sources for node in self.inputs)
-        for node in self.inputs:
-            self.start(node)
-
-    def start(self, node: Node) -> int:
-        """Return the column of a node's first element, making room for it if need be."""
-        if node not in self.starts:
-            if self.closed:
-                raise UnplannedError
-            self.starts[node] = self.count
-            self.count += node.size
-        return self.starts[node]
-
-    def inputs_of(self, node: Node) -> list[Node]:
-        """Return the latents that a node may depend on."""
-        return [latent for latent in self.inputs if latent.sources & node.sources]
-
-    def depending(self, node: Node) -> int:
-        """Return the number of their elements."""
-        return sum(latent.size for latent in self.inputs_of(node))
 
 
 class Product(NamedTuple):

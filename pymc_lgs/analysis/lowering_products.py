@@ -12,13 +12,13 @@ from pymc_lgs.analysis.arrangement import OWN_FORM
 from pymc_lgs.analysis.entries import copies
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.analysis.lowering_rules import through_sparse
-from pymc_lgs.analysis.matrices import as_multiple
+from pymc_lgs.analysis.matrices import as_multiple, diagonal_of
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
 from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node
-from pymc_lgs.graph.ops import Reshape, combine
+from pymc_lgs.graph.ops import Reshape, combine, reshape
 from pymc_lgs.indices import groups, repeated
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import row_slices
@@ -34,6 +34,9 @@ _READ_ELEMENTS = 2**18
 @lower.register
 def _(op: linalg.Solve, node: Node, demand: Entries, lowering: Lowering) -> None:
     matrix, right = node.inputs
+    if matrix.sources and (diagonal := diagonal_of(matrix)):
+        lowering.ask(combine(ps.true_div, right, reshape(diagonal, (*diagonal.shape, 1))), demand)
+        return
     inverse = linalg.inverse(matrix, op.triangle)
     if not matrix.sources:
         _require_invertible(constant(matrix), constant(inverse), linalg.unpadded(matrix))

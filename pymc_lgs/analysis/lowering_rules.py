@@ -129,10 +129,10 @@ def _(op: State, node: Node, demand: Entries, lowering: Lowering) -> None:
 def _recurrence(implied: Node, computed: Node, demand: Entries, lowering: Lowering) -> None:
     """Give a recurrence columns of its own, unless only a few latents drive it."""
     columns = lowering.columns
-    if columns.imply and columns.depending(computed) > min(_FEW_DRIVERS, computed.size // 8):
-        lowering.add_columns(implied, demand)
-        return
     if computed not in columns.written_out:
+        if columns.imply and columns.depending(computed) > min(_FEW_DRIVERS, computed.size // 8):
+            lowering.add_columns(implied, demand)
+            return
         columns.written_out[computed] = as_matrix_product(computed, columns.inputs_of(computed))
     lowering.ask(columns.written_out[computed], demand)
 
@@ -143,6 +143,9 @@ def _(op: Elementwise, node: Node, demand: Entries, lowering: Lowering) -> None:
 
 
 def _signed_sum(node: Node, demand: Entries, lowering: Lowering) -> None:
+    if not lowering.total and (levels := lowering.columns.as_levels(node)):
+        lowering.ask(levels, demand)
+        return
     *added, last = node.inputs
     for operand in added:
         lowering.ask_operand(operand, node, demand)

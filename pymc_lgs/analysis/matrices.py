@@ -1,6 +1,6 @@
 """Recognise a matrix that is diagonal, or a multiple of a constant, whatever its inputs are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import Elementwise, elementwise, named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.linalg import unpadded
+from pymc_lgs.graph.linalg import Cholesky, unpadded
 from pymc_lgs.graph.node import Node, literal, ordered
 from pymc_lgs.indices import pick
 
@@ -43,37 +43,46 @@ def as_multiple(matrix: Node) -> tuple[Node, Node] | None:
 
 def diagonal_of(matrices: Node) -> Node | None:
     """Return the diagonals of a stack of square matrices, or None if more may be filled."""
-    filled = _filled(matrices) if matrices.sources else constant(matrices)
-    if np.diagonal(filled, -1, -2, -1).any():
-        return None
-    filled = filled != 0
-    if np.count_nonzero(filled) > np.count_nonzero(np.diagonal(filled, 0, -2, -1)):
+    if not _is_diagonal(_filled(matrices) if matrices.sources else constant(matrices)):
         return None
     size = matrices.shape[-1]
     positions = np.add.outer(np.arange(0, matrices.size, size**2), (size + 1) * np.arange(size))
     return ops.reshape(_elements(matrices, positions.ravel()), matrices.shape[:-1])
 
 
+def _is_diagonal(values: Array) -> bool:
+    if np.diagonal(values, -1, -2, -1).any():
+        return False
+    return np.count_nonzero(values != 0) == np.count_nonzero(np.diagonal(values, 0, -2, -1))
+
+
 def _filled(node: Node) -> Array:
     """Return which elements may be other than zero."""
     masks: dict[Node, Array] = {}
-    for each in ordered([node], lambda n: n.inputs if _keeps_zeros(n) else ()):
-        if not each.sources:
-            masks[each] = constant(each) != 0
-        elif not _keeps_zeros(each):
-            masks[each] = np.broadcast_to(True, each.shape)
-        elif isinstance(each.op, Elementwise):
-            operands = [masks[source] for source in each.inputs]
-            masks[each] = np.broadcast_to(_MASKS[each.op.name](*operands), each.shape)
-        else:
-            masks[each] = each.op.run(*(masks[source][None] for source in each.inputs))[0]
+    for each in ordered([node], _zeros_come_from):
+        operands, mask = [masks[source] for source in _zeros_come_from(each)], np.array(True)
+        match each.op:
+            case _ if not each.sources:
+                mask = constant(each) != 0
+            case Elementwise(name=name) if operands:
+                mask = _MASKS[name](*operands)
+            case ops.Reshape() | ops.Move():
+                mask = each.op.run(*(operand[None] for operand in operands))[0]
+            case ops.Check():
+                mask = operands[0]
+            case Cholesky() if _is_diagonal(operands[0]):
+                mask = np.eye(each.shape[-1], dtype=bool)
+        masks[each] = np.broadcast_to(mask, each.shape)
     return masks[node]
 
 
-def _keeps_zeros(node: Node) -> bool:
-    if isinstance(node.op, Elementwise):
-        return bool(node.sources) and node.op.name in _MASKS
-    return bool(node.sources) and isinstance(node.op, ops.Reshape | ops.Move)
+def _zeros_come_from(node: Node) -> Sequence[Node]:
+    if not node.sources:
+        return ()
+    if isinstance(node.op, ops.Check | Cholesky):
+        return node.inputs[:1]
+    keeps_zeros = isinstance(node.op, ops.Reshape | ops.Move)
+    return node.inputs if keeps_zeros or any(named(node, name) for name in _MASKS) else ()
 
 
 def _elements(node: Node, positions: Array) -> Node:

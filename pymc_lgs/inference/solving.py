@@ -1,11 +1,12 @@
 """Solve an exact model in unknowns from which its latents can be read back."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from pymc_lgs.analysis.columns import UnplannedError
 from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.lowering import UnplannedError
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
@@ -82,25 +83,28 @@ def solved(conditional: Conditional, outputs: Sequence[Node] = ()) -> Solved:
     """Solve a model, in other unknowns if its own are not accurate.
 
     An innovation is a difference of states. Where it is far smaller than they are, rounding would
-    swamp it, and the model is solved again in terms of the innovations themselves.
+    swamp it, and the model is solved again: without the level in the states, or else in terms of
+    the innovations themselves.
     """
-    if not conditional.extraction.implied:
+    extraction, cheap = conditional.extraction, conditional.family.size <= _CHEAP_DENSE
+    if not extraction.implied:
         return Solved(conditional)
-    cheap = conditional.family.size <= _CHEAP_DENSE
+    again = partial(
+        Conditional, conditional.traced, conditional.gaussian, conditional.terms, outputs
+    )
+    has_alternative = cheap or extraction.has_joined_starts
     try:
         found = Solved(conditional)
     except UnidentifiedError:
-        if not cheap:
+        if not has_alternative:
             raise
     else:
-        limit = TOLERANCE / 10 if cheap else _WORST_LOSS
+        limit = TOLERANCE / 10 if has_alternative else _WORST_LOSS
         if not (swamped := [v.rv.name for v in conditional.latents if found.loss(v.input) > limit]):
             return found
-        if not cheap:
+        if not has_alternative:
             raise UnidentifiedError(
                 f"The steps that {quoted(swamped)} makes are too small beside their running total "
                 "for float64 to resolve. Take the level out of the sum, or centre the data."
             )
-    return Solved(
-        Conditional(conditional.traced, conditional.gaussian, conditional.terms, outputs, False)
-    )
+    return Solved(again(imply=False)) if cheap else solved(again(join_starts=False), outputs)

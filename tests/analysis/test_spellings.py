@@ -184,6 +184,27 @@ def test_structured_covariances(name, role):
     assert (marginal.conditional.evaluation.work < SIZE**2) == is_simple
 
 
+@pytest.mark.parametrize(
+    ("argument", "off_diagonal"), [("cov", 0.0), ("chol", 0.0), ("cov", 0.2), ("chol", 0.2)]
+)
+def test_independent_steps_of_a_vector_walk(argument, off_diagonal):
+    def matrix(s, xp):
+        below = off_diagonal * np.eye(3, k=-2)
+        return xp.diag(s * SDS[:3]) + (below if argument == "chol" else below + below.T)
+
+    y, start = Y[:9, :3], pm.MvNormal.dist(np.zeros(3), np.eye(3))
+    with pm.Model() as model:
+        given = {argument: matrix(pm.LogNormal("s"), pt)}
+        walk = pm.MvGaussianRandomWalk("x", np.zeros(3), **given, init_dist=start, shape=y.shape)
+        pm.Normal("y", walk, observed=y)
+    step = matrix(np.exp(0.4), np)
+    step = step @ step.T if argument == "chol" else step
+    shared = np.minimum.outer(np.arange(9), np.arange(9))
+    cov = np.kron(shared, step) + np.kron(np.ones((9, 9)), np.eye(3)) + np.eye(27)
+    expected = stats.multivariate_normal(cov=cov).logpdf(y.ravel()) + stats.norm.logpdf(0.4)
+    assert marginal_of(model).log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-9)
+
+
 def test_a_diagonal_covariance_must_be_positive():
     with pm.Model() as model:
         pm.MvNormal("y", pm.Normal("a", shape=2), pm.Normal("s") * np.eye(2), observed=[1.0, 2.0])
@@ -218,3 +239,62 @@ def test_a_shock_that_enters_a_long_scan_twice():
     mean = found["x"].mean.values
     np.testing.assert_allclose(steps.T @ (steps @ mean) / 0.09 + mean, y, atol=1e-10)
     np.testing.assert_allclose(found["e"].mean, steps @ mean / 0.3, atol=1e-10)
+
+
+def walk_from_a_start(y, level=0.0, shape=lambda start, walk: start + 0.3 * walk):
+    with pm.Model() as model:
+        walk = pm.Deterministic("walk", pm.Normal("e", shape=len(y)).cumsum())
+        path = pm.Deterministic("path", shape(pm.Normal("start", level, 1.3), walk))
+        pm.Normal("y", path, observed=y + level)
+    return lgs.posterior(model)
+
+
+@pytest.mark.parametrize("level", [0.0, 2.0**40])
+def test_a_long_walk_from_a_start(level):
+    y = np.round(1024 * np.sin(np.arange(5000) / 99)) / 1024
+    found, steps = (
+        walk_from_a_start(y, level),
+        sparse.eye_array(5000) - sparse.eye_array(5000, k=-1),
+    )
+    variances = np.append(1.3**2, np.zeros(4999)) + 0.09
+    precision = steps.T @ sparse.diags_array(1 / variances) @ steps + sparse.eye_array(5000)
+    path, last = sparse.linalg.spsolve(
+        precision.tocsc(), np.column_stack([y, np.eye(1, 5000, 4999)[0]])
+    ).T
+    shocks = 0.3 * (steps @ path) / variances
+    np.testing.assert_allclose(found["path"].mean, level + path, rtol=1e-12, atol=1e-9)
+    assert found["path"].sd[-1] ** 2 == pytest.approx(last[-1], rel=1e-9)
+    np.testing.assert_allclose(found["e"].mean, shocks, atol=1e-8)
+    np.testing.assert_allclose(found["walk"].mean, shocks.cumsum(), atol=1e-8)
+    assert ("border" in found.method) == bool(level)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("start_axis", [0, 1])
+def test_walks_side_by_side(axis, start_axis):
+    y = np.sin(np.arange(70 * 70.0)).reshape(70, 70)
+    with pm.Model() as model:
+        start = pt.expand_dims(pm.Normal("start", shape=70), start_axis)
+        pm.Normal("y", start + pm.Normal("e", shape=y.shape).cumsum(axis), observed=y)
+    found = lgs.posterior(model)
+    start, shocks = found["start"].mean.values, found["e"].mean.values
+    misfit = y - np.expand_dims(start, start_axis) - shocks.cumsum(axis)
+    np.testing.assert_allclose(start, misfit.sum(start_axis), atol=1e-9)
+    np.testing.assert_allclose(shocks, np.flip(np.flip(misfit).cumsum(axis)), atol=1e-9)
+
+
+def test_a_start_that_depends_on_its_walk():
+    y = np.sin(np.arange(5000) / 99)
+    found = walk_from_a_start(y, shape=lambda start, walk: (start - 0.3 * walk[0]) + 0.3 * walk)
+    np.testing.assert_allclose([found["e"].mean[0], found["e"].sd[0]], [0, 1], atol=1e-9)
+
+
+def test_walks_that_start_from_each_other():
+    y = np.sin(np.arange(5000) / 99)
+    with pm.Model() as model:
+        one, other = (pm.Normal(name, shape=len(y)).cumsum() for name in "ef")
+        pm.Normal("y", 0.3 * other[0] + one, observed=y)
+        pm.Normal("x", 0.3 * one[0] + other, observed=y)
+    shocks = lgs.posterior(model)["e"].mean.values
+    pulls = np.flip(np.flip(y - 0.3 * shocks[0] - shocks.cumsum()).cumsum())
+    np.testing.assert_allclose(shocks, np.append(1.3 * pulls[0], pulls[1:]), atol=1e-8)
