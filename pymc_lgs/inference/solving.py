@@ -37,7 +37,7 @@ class Solved:
             raise conditional.not_finite() from None
         conditional.verify(NO_THETA[0])
         self.conditional = conditional
-        self._views: dict[Node, list[tuple[Array, AffineMap]]] = {}
+        self._checked: dict[Node, list[tuple[Array, AffineMap]]] = {}
 
     def gaussian(self, node: Node, layout: Layout) -> Gaussian:
         """Return the distribution of an affine node."""
@@ -54,15 +54,16 @@ class Solved:
 
     def _pieces(self, node: Node) -> list[tuple[Array, AffineMap]]:
         node = node.inputs[0] if isinstance(node.op, Label) else node
-        if node not in self._views:
-            extraction = self.conditional.extraction
-            forms, ones = extraction.pieces(node), np.ones(len(extraction.table))
-            self._views[node] = [(k, form.at(ones, extraction.family.size)) for k, form in forms]
-        return self._views[node]
+        if node in self._checked:
+            return self._checked[node]
+        extraction = self.conditional.extraction
+        forms, ones = extraction.pieces(node), np.ones(len(extraction.table))
+        return [(elements, form.at(ones, extraction.family.size)) for elements, form in forms]
 
     def loss(self, latent: Node) -> float:
         """Return the relative rounding error of a latent that is read back from the unknowns."""
-        [(_, view)], mean = self._pieces(latent), self.solution.mean
+        self._checked[latent] = self._pieces(latent)
+        [(_, view)], mean = self._checked[latent], self.solution.mean
         sizes = view.matrix.absolute()
         error, means = EPSILON * (sizes @ abs(mean) + abs(view.offset)), abs(view(mean))
         small = len(mean) <= _TRIVIAL_DENSE
