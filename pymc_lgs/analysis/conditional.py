@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
 import pytensor.scalar as ps
@@ -10,9 +9,8 @@ import pytensor.scalar as ps
 from pymc_lgs.analysis.degree import parents
 from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.extraction import Extraction
-from pymc_lgs.analysis.partition import partition
 from pymc_lgs.analysis.start import starting_point
-from pymc_lgs.analysis.traced_model import Term, TracedModel, root_model
+from pymc_lgs.analysis.traced_model import Term, TracedModel
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import elementwise
@@ -91,12 +89,6 @@ class Conditional:
         supported = [ops.compare(ps.neq, node, -np.inf) for node in others if node.sources]
         self.rest = ops.checked(total(others), "", -np.inf, *self.conditions, *supported)
         self.evaluation = self.plan([self.rest, *self.coefficient_nodes])
-
-    @classmethod
-    def of(cls, model: Any) -> Self:
-        """Trace and split a model."""
-        traced = TracedModel(root_model(model))
-        return cls(traced, partition(traced).gaussian)
 
     @cached_property
     def start(self) -> Array:

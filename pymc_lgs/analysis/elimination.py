@@ -62,6 +62,8 @@ class Substitution:
         # A whole variable, as its own prior asks for it, is matched without sorting.
         if (run := run_of(old.column)) is not None:
             new = self.entries.take((row >= run.start) & (row < run.stop))
+            if len(new.row) > self.budget:
+                raise FillError
             return old.take(shifted(new.row, -run.start)), new
         sorted_entries, starts, counts = self._by_row
         counts = counts[old.column]

@@ -298,3 +298,18 @@ def test_walks_that_start_from_each_other():
     shocks = lgs.posterior(model)["e"].mean.values
     pulls = np.flip(np.flip(y - 0.3 * shocks[0] - shocks.cumsum()).cumsum())
     np.testing.assert_allclose(shocks, np.append(1.3 * pulls[0], pulls[1:]), atol=1e-8)
+
+
+def test_correlated_steps_that_would_fill_in():
+    def kernel(s):
+        return s * KERNEL + EYE
+
+    y = Y[:SIZE, 0]
+    with pm.Model() as model:
+        steps = pm.MvNormal("e", np.zeros(SIZE), kernel(pm.LogNormal("s")))
+        pm.Normal("y", steps.cumsum(), observed=y)
+    cov = kernel(np.exp(0.4)).cumsum(0).cumsum(1) + EYE
+    expected = stats.multivariate_normal(cov=cov).logpdf(y) + stats.norm.logpdf(0.4)
+    marginal = marginal_of(model)
+    assert not marginal.conditional.extraction.implied
+    assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-9)
