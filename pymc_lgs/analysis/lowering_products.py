@@ -12,7 +12,7 @@ from pymc_lgs.analysis.arrangement import OWN_FORM
 from pymc_lgs.analysis.entries import copies
 from pymc_lgs.analysis.lowering import Lowering, Product, lower
 from pymc_lgs.analysis.lowering_rules import through_sparse
-from pymc_lgs.analysis.matrices import as_multiple, diagonal_of
+from pymc_lgs.analysis.matrices import diagonal_of
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
 from pymc_lgs.graph.elementwise import named
@@ -83,10 +83,6 @@ def _(op: linalg.MatMul, node: Node, demand: Entries, lowering: Lowering) -> Non
     if lowering.is_latent(fixed.node):
         longer = copies(demand, operand.length)._replace(column=operand.elements())
         lowering.products.append(Product(operand.node, fixed.node, longer, fixed.elements()))
-    elif fixed.node.size >= _LARGE_MATRIX and (multiple := as_multiple(fixed.node)):
-        # Python reads `sd * L @ z` as `(sd * L) @ z`.
-        left, right = (multiple[1] if n is fixed.node else n for n in node.inputs)
-        lowering.ask(combine(ps.mul, multiple[0], linalg.matmul(left, right)), demand)
     elif not _by_reference(fixed, fixed.node is node.inputs[1], operand, demand, lowering):
         lowering.ask_spread(operand.node, demand, spread, operand.length)
 

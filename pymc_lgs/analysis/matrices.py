@@ -1,4 +1,4 @@
-"""Recognise a matrix that is diagonal, or a multiple of a constant, whatever its inputs are."""
+"""Recognise a matrix that is diagonal whatever its inputs are."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import Elementwise, elementwise, named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.linalg import Cholesky, unpadded
+from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import Node, literal, ordered
 from pymc_lgs.indices import pick
 
@@ -18,27 +18,6 @@ _MASKS: dict[str, Callable[[Array, Array], Array]] = {
     "mul": np.logical_and,
     "truediv": lambda numerator, denominator: numerator,
 }
-
-
-def as_multiple(matrix: Node) -> tuple[Node, Node] | None:
-    """Return a scalar that varies and a constant matrix whose product is `matrix`, if any."""
-    steps, rest = [], unpadded(matrix)
-    while rest.sources:
-        if not (named(rest, "mul") or named(rest, "truediv")):
-            return None
-        inner, scalar = rest.inputs
-        if named(rest, "mul") and inner.size == 1:
-            inner, scalar = scalar, inner
-        if scalar.size != 1:
-            return None
-        steps.append((rest.op.scalar, ops.reshape(scalar, ())))
-        rest = unpadded(inner)
-    if not steps:
-        return None
-    factor = literal(1.0)
-    for operation, scalar in steps:
-        factor = elementwise(operation, factor, scalar)
-    return factor, ops.reshape(rest, matrix.shape)
 
 
 def diagonal_of(matrices: Node) -> Node | None:

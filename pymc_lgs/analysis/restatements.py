@@ -12,7 +12,7 @@ from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
 
 from pymc_lgs.analysis.coordinates import Coordinates
-from pymc_lgs.analysis.matrices import as_multiple, diagonal_of
+from pymc_lgs.analysis.matrices import diagonal_of
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
 from pymc_lgs.graph.evaluate import constant
@@ -62,7 +62,7 @@ def _root(cov: Node) -> _Root:
         if from_chol:
             return _Root(diagonal if diagonal.sources else combine(ps.abs, diagonal), None)
         return _Root(combine(ps.sqrt, diagonal), None)
-    if (multiple := as_multiple(given)) is None:
+    if (multiple := linalg.as_multiple(given)) is None:
         return _Root(None, linalg.cholesky(cov))
     scalar, rest = multiple
     if from_chol:
@@ -96,7 +96,7 @@ def restated_density(rv: Any, tracer: Tracer) -> Node | None:
         return None if scales is None else _by_root(delta, scales, mixing)
     if (diagonal := diagonal_of(precision)) is not None:
         return _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
-    return _by_precision(delta, *(as_multiple(precision) or (literal(1.0), precision)))
+    return _by_precision(delta, *(linalg.as_multiple(precision) or (literal(1.0), precision)))
 
 
 def _by_root(delta: Node, scales: Node, mixing: Node | None) -> Node:

@@ -15,7 +15,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal
-from pymc_lgs.graph.ops import Reshape, checked, compare, move, padded, reshape
+from pymc_lgs.graph.ops import Reshape, checked, combine, compare, move, padded, reshape
 from pymc_lgs.solvers import blas, kernel_roots, triangles
 from pymc_lgs.solvers.pivoted import semidefinite_cholesky
 
@@ -155,6 +155,11 @@ class Solve(Op):
 
 def matmul(left: Node, right: Node, from_chol: bool = False) -> Node:
     """Return the product of two stacks of matrices."""
+    # Python reads `sd * L @ z` as `(sd * L) @ z`.
+    if not from_chol and left.size > right.size and (scaled := as_multiple(left)):
+        return combine(ps.mul, scaled[0], matmul(scaled[1], right))
+    if not from_chol and right.size > left.size and (scaled := as_multiple(right)):
+        return combine(ps.mul, scaled[0], matmul(left, scaled[1]))
     return _product((Outer if left.shape[-1] == 1 else MatMul)(from_chol), left, right)
 
 
@@ -195,8 +200,8 @@ def cholesky(matrix: Node) -> Node:
     core = unpadded(cast(matrix, FLOAT))
     if isinstance(core.op, MatMul) and core.op.from_chol:
         root = _given_root(core.inputs[0])
-    elif (scaled := _scalar_times_constant(core)) is not None:
-        root = elementwise(ps.mul, elementwise(ps.sqrt, scaled[0]), cholesky(scaled[1]))
+    elif (scaled := as_multiple(core)) is not None:
+        root = combine(ps.mul, elementwise(ps.sqrt, scaled[0]), cholesky(scaled[1]))
     else:
         # The result of arithmetic is ours alone, whereas the user may yet change a given matrix.
         computed = core.op is not None and core.op.pointwise
@@ -205,12 +210,25 @@ def cholesky(matrix: Node) -> Node:
     return reshape(root, matrix.shape)
 
 
-def _scalar_times_constant(matrix: Node) -> tuple[Node, Node] | None:
-    if named(matrix, "mul"):
-        scalar, rest = sorted(matrix.inputs, key=lambda node: node.size)
-        if scalar.size == 1 and scalar.sources and not rest.sources:
-            return scalar, rest
-    return None
+def as_multiple(matrix: Node) -> tuple[Node, Node] | None:
+    """Return a scalar that varies and a constant matrix whose product is `matrix`, if any."""
+    steps, rest = [], unpadded(matrix)
+    while rest.sources:
+        if not (named(rest, "mul") or named(rest, "truediv")):
+            return None
+        inner, scalar = rest.inputs
+        if named(rest, "mul") and inner.size == 1:
+            inner, scalar = scalar, inner
+        if scalar.size != 1:
+            return None
+        steps.append((rest.op.scalar, reshape(scalar, ())))
+        rest = unpadded(inner)
+    if not steps:
+        return None
+    factor = literal(1.0)
+    for operation, scalar in steps:
+        factor = elementwise(operation, factor, scalar)
+    return factor, reshape(rest, matrix.shape)
 
 
 def _given_root(root: Node) -> Node:

@@ -57,20 +57,37 @@ def _(op: ps.ScalarOp, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
 def _(op: CAReduce, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     if not getattr(op.scalar_op, "nfunc_spec", None):
         return opaque(apply, inputs)
-    if op.scalar_op == ps.add and (product := _as_matrix_product(inputs[0], op.axis)) is not None:
-        return [product]
+    [terms] = inputs
+    if op.scalar_op == ps.add and terms.dtype == FLOAT and len(op.axis or ()) == 1:
+        axis = op.axis[0] % terms.ndim
+        if simpler := _as_sum(terms, axis) or _as_matrix_product(terms, axis):
+            return [ops.reshape(simpler, terms.shape[:axis] + terms.shape[axis + 1 :])]
     return [ops.reduced(cast(inputs[0], _dtype(apply)), op.axis, op.scalar_op, _dtype(apply))]
 
 
-def _as_matrix_product(terms: Node, axes: Any) -> Node | None:
+def _as_sum(terms: Node, axis: int) -> Node | None:
+    """Return ``stack(parts).sum(axis=0)`` as ``sum(parts)``."""
+    function = getattr(terms.op, "function", None)
+    if getattr(function, "func", None) is not _join or function.args[0] % terms.ndim != axis:  # type: ignore[union-attr]
+        return None
+    single = all(part.shape[axis] == 1 for part in terms.inputs)
+    return elementwise(ps.add, *terms.inputs) if single else None
+
+
+def _as_matrix_product(terms: Node, axis: int) -> Node | None:
     """Return ``(X * beta).sum(axis=1)`` as ``X @ beta``, which reads `X` where it lies."""
-    if not named(terms, "mul") or terms.dtype != FLOAT or terms.ndim != 2 or len(axes or ()) != 1:
+    if not named(terms, "mul") or terms.ndim < 2 or not terms.size:
         return None
-    (vector, matrix), length = sorted(terms.inputs, key=lambda n: n.size), terms.shape[axes[0]]
-    if matrix.shape != terms.shape or not vector.size == vector.shape[axes[0]] == length:
-        return None
-    rows = matrix if axes[0] % 2 else linalg.transpose(matrix)
-    return ops.reshape(linalg.matmul(rows, ops.reshape(vector, (length, 1))), rows.shape[:1])
+    length = terms.shape[axis]
+    for factors in (terms.inputs, terms.inputs[::-1]):
+        first, second = ({k for k, n in enumerate(x.shape) if n > 1} - {axis} for x in factors)
+        apart = first and max(first) < min(second, default=terms.ndim)
+        if apart and all(x.shape[axis] == length for x in factors):
+            left, right = (ops.move(partial(np.moveaxis, source=axis, destination=end), x)
+                           if axis != end % x.ndim else x
+                           for x, end in zip(factors, (-1, 0)))  # fmt: skip
+            return linalg.matmul(ops.reshape(left, (-1, length)), ops.reshape(right, (length, -1)))
+    return None
 
 
 @translate.register

@@ -37,6 +37,15 @@ PAIRS = {
     "tall": (lambda z: TALL @ z + z[0], lambda z: pt.tanh(TALL @ z)),
     "tall gathered": (lambda z: (TALL @ z)[index] * index, lambda z: abs(TALL @ z)[index]),
     "tall summed": (lambda z: (TALL * z).sum(axis=1), lambda z: (TALL * z).max(axis=1)),
+    "stack summed": (
+        lambda z: pt.stack([z[k] * TALL[:, k] for k in range(3)], 1).sum(axis=1),
+        lambda z: pt.stack([z, z[::-1]]).prod(axis=0),
+    ),
+    "join summed": (lambda z: pt.concatenate([grid(z), X[:1, :3]]).sum(0), lambda z: z**3),
+    "broadcast and summed": (
+        lambda z: (X[:, :2, None] * grid(z)).sum(axis=1) + (grid(z).T[:, None] * X[:, :2]).sum(2).T,
+        lambda z: (grid(z).T[:, :, None] * grid(z)).sum(axis=1),
+    ),
     "tall twice": (lambda z: WIDE.T @ (WIDE @ (WIDE.T @ z + 1)) / 40, lambda z: z @ z),
     "from the right": (lambda z: z @ WIDE, lambda z: z @ (z[:, None] * w)),
     "many vectors": (lambda z: TALL[:50, :2] @ grid(z), lambda z: grid(z).T @ grid(z)),

@@ -109,6 +109,16 @@ def negated(build):
     return case(family.size, [prior, *family.blocks[1:]], [*reference[1:], -1.3])
 
 
+def all_dense(size=30):
+    """Even the linear term passes through a matrix of coefficients, so nothing can be reduced."""
+    matrix, inner = CoefficientMatrix(1, (size, size)), diagonal(range(size))
+    every = np.arange(size)
+    total = DenseProduct(Entries(0 * every, every, np.ones(size)), matrix, inner)
+    data = form(size, (CONSTANT, 1.0, 0), products=[times(matrix, inner)])
+    remainder = form(1, (CONSTANT, 1.0, 0), products=[total])
+    return case(size, [data], (np.eye(size) + 0.01).ravel(), remainder)
+
+
 def crossed(rows=1500, users=150, items=40, centred=False, data=None):
     """The coefficients are 1 / sigma and then each factor's sd / sigma, or 1 / sd if centred."""
     rng = np.random.default_rng(0)

@@ -84,6 +84,12 @@ def test_the_scalar_program(name):
     )
 
 
+def test_a_family_with_nothing_to_reduce():
+    case = families.all_dense()
+    expected = oracle.answer(case.family, case.reference).log_normalizer
+    assert integrator(*case).log_normalizer(case.reference[None])[0] == pytest.approx(expected)
+
+
 def test_draws_follow_their_own_row(case, route):
     points, repeats = case.points(4), np.array([1500, 0, 1, 1000])
     draws = route.draw(points, repeats, np.random.default_rng(0))

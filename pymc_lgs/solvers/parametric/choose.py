@@ -75,6 +75,8 @@ def integrator(family: Family, reference_coefficients: Array) -> Integrator:
 
 def _candidate(family: Family, basis: Basis, reference: Array) -> _Candidate | None:
     reduced, direct = split(family)
+    if not reduced:
+        return None
     wide = None if direct else Wide.of(reduced, family.size)
     if wide is not None and (error := wide.error(reference)) < np.inf:
         return _Candidate(wide, basis, error)
