@@ -107,12 +107,7 @@ class Conditional:
 
     def unpack(self, theta: Array) -> list[Array]:
         """Return a batch for each hyperparameter's input."""
-        batches, start = [], 0
-        for node in (v.input for v in self.hyperparameters):
-            flat = theta[:, start : start + node.size].astype(node.dtype, copy=False)
-            batches.append(flat.reshape(len(theta), *node.shape))
-            start += node.size
-        return batches
+        return unpacked(theta, [v.input for v in self.hyperparameters])
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         """Return `rest` and the family's coefficients."""
@@ -188,3 +183,13 @@ def side_by_side(batches: Sequence[Array], count: int) -> Array:
         out[:, start : start + batch[0].size] = batch.reshape(len(batch), -1)
         start += batch[0].size
     return out
+
+
+def unpacked(rows: Array, nodes: Sequence[Node]) -> list[Array]:
+    """Undo `side_by_side`: return a batch for each node."""
+    batches, start = [], 0
+    for node in nodes:
+        flat = rows[:, start : start + node.size].astype(node.dtype, copy=False)
+        batches.append(flat.reshape(len(rows), *node.shape))
+        start += node.size
+    return batches

@@ -43,7 +43,7 @@ class Samplers:
         self._draws, self._chains = settings["draws"], settings["chains"]
 
     @cached_property
-    def gradient(self) -> MarginalGradient:
+    def _gradient(self) -> MarginalGradient:
         """The marginal density with its gradient. Raises `UntraceableError` if it has none."""
         return MarginalGradient(self._marginal)
 
@@ -53,7 +53,7 @@ class Samplers:
 
     def hamiltonian_seconds(self) -> float:
         """Predict the time of `by_hamiltonian`."""
-        return hamiltonian.seconds(self.gradient.cost, self._draws, self._chains)
+        return hamiltonian.seconds(self._gradient.cost, self._draws, self._chains)
 
     def by_independence(self, progress: Callable[[float], None]) -> Hyperparameters:
         """Draw by independent proposals, or raise `SamplerFailed`."""
@@ -80,13 +80,13 @@ class Samplers:
     def by_hamiltonian(self, progress: Callable[[float], None]) -> Hyperparameters:
         """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
         rng, chains = self._rng, self._chains
-        count = hamiltonian.walker_count(self.gradient.cost, self._draws, chains)
+        count = hamiltonian.walker_count(self._gradient.cost, self._draws, chains)
         budget = _LEAST_PATIENCE + _PATIENCE * self.hamiltonian_seconds()
 
         def gradient(theta: Array) -> tuple[Array, Array]:
             if self._marginal.integrator.fallback_seconds > budget:
                 raise SamplerFailed("the walkers keep to where only extended precision serves")
-            return self.gradient(theta)
+            return self._gradient(theta)
 
         starts = self._initvals()
         starts = starts if len(starts) else self._marginal.conditional.start[None]

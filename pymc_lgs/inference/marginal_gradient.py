@@ -1,10 +1,8 @@
 """The gradient of the marginal density, for batches of hyperparameters."""
 
-from itertools import pairwise
-
 import numpy as np
 
-from pymc_lgs.analysis.conditional import side_by_side
+from pymc_lgs.analysis.conditional import side_by_side, unpacked
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.gradient import gradients
@@ -30,8 +28,6 @@ class MarginalGradient:
         conditional, self._guarded = self._marginal.conditional, guarded
         tracer, nodes = conditional.traced.tracer, conditional.coefficient_nodes
         seeds = [tracer.input("a derivative", node.shape) for node in nodes]
-        ends = np.cumsum([0, *(node.size for node in nodes)])
-        self._spans = [(slice(*span), node.shape) for span, node in zip(pairwise(ends), nodes)]
         inputs = [variable.input for variable in conditional.hyperparameters]
         outputs = [(conditional.rest, literal(1.0)), *zip(nodes, seeds)]
         slopes = gradients(outputs, inputs, tracer, guarded)
@@ -59,8 +55,9 @@ class MarginalGradient:
         return values, slopes
 
     def _at(self, theta: Array) -> tuple[Array, Array]:
-        count, first = len(theta), len(self._spans)
+        nodes = self._marginal.conditional.coefficient_nodes
+        count, first = len(theta), len(nodes)
         rest, *others = self._forward(*self._marginal.conditional.unpack(theta))
         values, slopes = self._marginal.integrator.gradient(side_by_side(others[:first], count))
-        seeds = [slopes[:, span].reshape(count, *shape) for span, shape in self._spans]
+        seeds = unpacked(slopes, nodes)
         return rest + values, side_by_side(self._backward(*seeds, *others[first:]), count)

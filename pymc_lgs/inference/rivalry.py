@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.analysis.conditional import Conditional, side_by_side, total
+from pymc_lgs.analysis.conditional import Conditional, side_by_side, total, unpacked
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.linalg import MatMul, Solve
 from pymc_lgs.graph.node import Node, UntraceableError, literal, ordered
-from pymc_lgs.inference.hyperparameters import Samplers
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.samplers.approach import FEWEST_GRADIENTS, approach
+from pymc_lgs.samplers.approach import approach
 from pymc_lgs.samplers.target import SamplerFailed
+from pymc_lgs.samplers.walkers import Gradient
 
 # Fitted to nutpie with a warm compile cache, on models that it finds easy.
 _SETUP_SECONDS = 0.9
@@ -30,15 +30,13 @@ _SECONDS_PER_PRODUCT = 2.6e-10
 _SMALL_MATRIX, _SECONDS_PER_SOLVED = 24, 3e-8
 _WORTH_OF_A_DRAW = 1.8  # in ours: NUTS is antithetic on an easy model
 
-_PILOT_WALKERS = 4
-_PILOT_SHARE = 0.2
+_PILOT_WALKERS, _PILOT_ITERATIONS = 4, 40
 _HARMLESS_INFLATION = 3.0
 _USUAL_SLOWDOWN, _WORST_SLOWDOWN = 15.0, 60.0
 
 
 def nuts_is_faster(
     marginal: Marginal,
-    samplers: Samplers,
     seconds: float,
     rng: np.random.Generator,
     settings: dict[str, Any],
@@ -57,11 +55,7 @@ def nuts_is_faster(
     if not 1 < handicap < _WORST_SLOWDOWN or not conditional.latents:
         return handicap > 1
     try:
-        gradient = samplers.gradient
-        if _PILOT_WALKERS * FEWEST_GRADIENTS * gradient.cost > _PILOT_SHARE * min(at_best, ours):
-            return handicap > _USUAL_SLOWDOWN
-        theta = approach(gradient, np.tile(conditional.start, (_PILOT_WALKERS, 1)), rng).points
-        return not _inflation(marginal, theta, rng) / _HARMLESS_INFLATION - 1 > handicap
+        return not _inflation(marginal, rng) / _HARMLESS_INFLATION - 1 > handicap
     except (SamplerFailed, UntraceableError):
         return handicap > _USUAL_SLOWDOWN
 
@@ -81,23 +75,35 @@ def _node_seconds(node: Node) -> float:
     return _SECONDS_PER_ELEMENT * node.op.work(node) + _SECONDS_PER_PRODUCT * products
 
 
-def _inflation(marginal: Marginal, theta: Array, rng: np.random.Generator) -> float:
+def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
     """Return how far the variables' variances exceed their variances given all the others.
 
-    A funnel or a ridge makes that large, and slows NUTS roughly in proportion.
+    A funnel or a ridge makes that large, and slows NUTS roughly in proportion. A short run on the
+    original model, whose gradient is cheap, finds typical hyperparameters.
     """
     conditional = marginal.conditional
+    gradient, count = _joint_gradient(conditional), len(conditional.start)
+    start = np.pad(conditional.start, (0, sum(v.input.size for v in conditional.latents)))
+    starts = np.tile(start, (_PILOT_WALKERS, 1))
+    theta = approach(gradient, starts, rng, iterations=_PILOT_ITERATIONS).points[:, :count]
     z = marginal.integrator.draw(conditional.coefficients(theta), np.full(len(theta), 2), rng)
     theta = theta.repeat(2, axis=0)
     latents = conditional.latent_values(theta, z)
-    inputs = [v.input for v in (*conditional.hyperparameters, *conditional.latents)]
-    values = [*conditional.unpack(theta), *(latents[v.input] for v in conditional.latents)]
-    density = total([term.node for term in conditional.terms])
-    slopes = Plan(
-        gradients([(density, literal(1.0))], inputs, conditional.traced.tracer, guarded=True),
-        inputs,
-    )
-    spread, force = (side_by_side(each, len(z)).var(axis=0) for each in (values, slopes(*values)))
-    of_theta, of_latents = np.split(spread * force, [theta.shape[1]])
+    points = side_by_side([theta, *(latents[v.input] for v in conditional.latents)], len(z))
+    of_theta, of_latents = np.split(points.var(axis=0) * gradient(points)[1].var(axis=0), [count])
     # The few values of theta depend on each other, so only their median is more than noise.
     return max(2 * _HARMLESS_INFLATION * np.median(of_theta), of_latents.max())
+
+
+def _joint_gradient(conditional: Conditional) -> Gradient:
+    """Return the original density, over the hyperparameters and then the latents."""
+    inputs = [v.input for v in (*conditional.hyperparameters, *conditional.latents)]
+    density = total([term.node for term in conditional.terms])
+    slopes = gradients([(density, literal(1.0))], inputs, conditional.traced.tracer, guarded=True)
+    plan = Plan([density, *slopes], inputs)
+
+    def gradient(points: Array) -> tuple[Array, Array]:
+        values, *parts = plan(*unpacked(points, inputs))
+        return np.array(values), side_by_side(parts, len(points))
+
+    return gradient

@@ -64,7 +64,7 @@ def sample_conditional(
     with marginal.threads():
         for seconds, sampler in candidates:
             try:
-                if nuts_is_faster(marginal, samplers, seconds(), rng, settings):
+                if nuts_is_faster(marginal, seconds(), rng, settings):
                     _log.info("Sampling the original model, which should be faster.")
                     return None
                 return _completed(sampler, marginal, recorder, rng, settings)

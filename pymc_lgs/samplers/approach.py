@@ -8,12 +8,8 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.metric import Metric
 from pymc_lgs.samplers.walkers import Gradient, Walkers
 
-_MOST_ITERATIONS = 200
 _LEVEL_ITERATIONS = 4
 _STEPS = 3
-
-FEWEST_GRADIENTS = 1 + _STEPS * (2 * _LEVEL_ITERATIONS + 1)
-"""How many gradients each walker needs at the least."""
 
 
 class Arrival(NamedTuple):
@@ -32,9 +28,15 @@ class Arrival(NamedTuple):
 
 @np.errstate(all="ignore")
 def approach(
-    gradient: Gradient, starts: Array, rng: np.random.Generator, jitter: float = 1.0
+    gradient: Gradient,
+    starts: Array,
+    rng: np.random.Generator,
+    jitter: float = 1.0,
+    iterations: int = 200,
 ) -> Arrival:
     """Move a walker from around each row of `starts` until nearly all have stopped climbing.
+
+    `jitter` is how far around, and `iterations` is the most to make.
 
     Raises
     ------
@@ -46,7 +48,7 @@ def approach(
     metric = Metric.diagonal(np.ones(size))
     # Far from the bulk the curvature differs from place to place, so each has its own step size.
     sizes, states, heights = np.full(count, 0.7 * size**-0.25), [], []
-    for iteration in range(_MOST_ITERATIONS):
+    for iteration in range(iterations):
         metric = metric.rescaled(walkers.points, walkers.gradients)
         states.append(walkers := walkers.moved(gradient, metric, sizes, _STEPS, rng))
         rate = walkers.acceptance_rate

@@ -1,6 +1,6 @@
 """Hamiltonian Monte Carlo for targets with too many coordinates for independent proposals.
 
-Tens of walkers share what they learn, so they are tuned in about a hundred iterations.
+Tens of walkers share what they learn, so they are tuned in about sixty iterations.
 """
 
 from collections.abc import Callable, Iterable
