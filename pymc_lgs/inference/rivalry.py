@@ -31,7 +31,8 @@ _SMALL_MATRIX, _SECONDS_PER_SOLVED = 24, 3e-8
 _WORTH_OF_A_DRAW = 1.8  # in ours: NUTS is antithetic on an easy model
 
 _PILOT_WALKERS, _PILOT_ITERATIONS = 4, 40
-_HARMLESS_INFLATION = 3.0
+_HARMLESS_INFLATION = 7.0  # what chance gives the largest of many estimates
+_FEWEST_FOR_A_MEDIAN = 20
 _USUAL_SLOWDOWN, _WORST_SLOWDOWN = 15.0, 60.0
 
 
@@ -55,7 +56,7 @@ def nuts_is_faster(
     if not 1 < handicap < _WORST_SLOWDOWN or not conditional.latents:
         return handicap > 1
     try:
-        return not _inflation(marginal, rng) / _HARMLESS_INFLATION - 1 > handicap
+        return not 2 * (_inflation(marginal, rng) - _HARMLESS_INFLATION) > handicap
     except (SamplerFailed, UntraceableError):
         return handicap > _USUAL_SLOWDOWN
 
@@ -91,8 +92,9 @@ def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
     latents = conditional.latent_values(theta, z)
     points = side_by_side([theta, *(latents[v.input] for v in conditional.latents)], len(z))
     of_theta, of_latents = np.split(points.var(axis=0) * gradient(points)[1].var(axis=0), [count])
-    # The few values of theta depend on each other, so only their median is more than noise.
-    return max(2 * _HARMLESS_INFLATION * np.median(of_theta), of_latents.max())
+    # The few values of theta depend on each other, so only the median of many is more than noise.
+    typical = np.median(of_theta) if count >= _FEWEST_FOR_A_MEDIAN else 0.0
+    return max(_HARMLESS_INFLATION * typical, of_latents.max())
 
 
 def _joint_gradient(conditional: Conditional) -> Gradient:
