@@ -1,5 +1,7 @@
 """Each of PyMC's other distributions, beside a Gaussian block, keeps PyMC's own density."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pymc.dims as pmd
@@ -13,6 +15,8 @@ from pymc_lgs.analysis.report import examine
 from tests.oracle import PYTHON
 
 GRID, EYE = np.linspace(0, 3, 9), np.eye(3)
+# Otherwise PyMC 6.3 keeps constants such as 2 in narrow types, and takes their logs in float32.
+WIDE = partial(pytensor.config.change_flags, cxx="", cast_policy="numpy+floatX")
 COUNTS, REALS, SHARES = [0, 1, 2], [1.2, 0.4, 2.1], [0.2, 0.3, 0.5]
 
 
@@ -99,7 +103,7 @@ CASES = {
 def test_the_density_is_pymcs(name, observed):
     parameters, data = CASES[name]
     role = {"observed": np.array(data)} if observed else {"shape": np.shape(data)}
-    with pm.Model() as model:
+    with WIDE(), pm.Model() as model:
         a = pm.HalfNormal("a")
         other = getattr(pm, name)("other", **parameters(a), **role)
         pm.Normal("y", pm.Normal("z"), a, observed=REALS)
@@ -108,7 +112,7 @@ def test_the_density_is_pymcs(name, observed):
     conditional = Conditional(traced, ["z"])
     theta = conditional.start + 0.1 * ~conditional.discrete
     values = [model.rvs_to_values[v.rv] for v in conditional.hyperparameters]
-    with pytensor.config.change_flags(cxx=""):
+    with WIDE():
         density = pytensor.function(values, model.logp([a, other]), mode=PYTHON)
         expected = density(*(batch[0] for batch in conditional.unpack(theta[None])))
     assert np.isfinite(expected)
