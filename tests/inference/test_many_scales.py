@@ -12,7 +12,7 @@ import pymc_lgs as lgs
 from benchmarks import awkward, models
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.report import examine
-from pymc_lgs.inference import routes
+from pymc_lgs.inference import hyperparameters, routes
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_gradient import MarginalGradient
 from tests.inference.test_sample import QUIET, assert_mean, quadrature
@@ -182,3 +182,14 @@ def test_data_far_from_the_scale_of_the_prior():
     assert draws.attrs["route"] == "marginal HMC"
     # Both priors are at their limits, so the variance is inverse gamma.
     assert_mean(draws.s[..., 0, 0] ** -2 * 1e12, 1 / Y[0].var())
+
+
+def test_walkers_that_sink_towards_a_zero_scale_are_given_up(monkeypatch, caplog):
+    monkeypatch.setattr(hyperparameters, "_LEAST_PATIENCE", 0.0)
+    monkeypatch.setattr(hyperparameters, "_PATIENCE", 0.5)
+    monkeypatch.setattr(pm, "sample", lambda **settings: None)
+    assert lgs.sample(40, model=scales(), **QUIET).posterior.attrs["route"] == "marginal HMC"
+    with scales(), caplog.at_level("INFO", "pymc_lgs"):
+        pm.Normal("improper", pm.Normal("m"), pm.HalfNormal("x"), observed=[1.0, 1, 1])
+        assert lgs.sample(40, **QUIET) is None
+    assert "extended precision" in caplog.text

@@ -353,3 +353,18 @@ def test_correlated_effects_that_the_data_do_not_need():
     weights = special.softmax(-15 * np.log(volume) - (squares + a**2 + b**2) / 2)
     assert_mean(draws.c_stds[..., 1], (weights * b).sum())
     assert_mean(draws.c_corr[..., 0, 1], (weights * rho).sum())
+
+
+def test_a_kronecker_covariance_whose_eigenvalues_fail_at_absurd_scales():
+    y = (EFFECT / 10).reshape(2, 4)
+    with pm.Model():
+        first, mean = pt.diag(pm.HalfNormal("k") * np.array([1, 2])) + 0.2, pm.Normal("c")
+        pm.KroneckerNormal("y", mean * np.ones(4), covs=[first, np.eye(2)], sigma=0.7, observed=y)
+        draws = lgs.sample(200, **QUIET).posterior
+
+    def cov(k):
+        row = np.kron(np.diag([k, 2 * k]) + 0.2, np.eye(2)) + 0.49 * np.eye(4)
+        return 1 + np.kron(np.eye(2), row)
+
+    k = np.arange(0.01, 6, 0.02)
+    assert_mean(draws.k, quadrature(k, -(k**2) / 2, cov, y.ravel(), lambda k: y.ravel())[1])
