@@ -133,9 +133,9 @@ class Conditional:
         ]
         return {n: self.extraction.form(n) for n in [*(v.input for v in self.latents), *loops]}
 
-    def latent_values(self, theta: Array, z: Array) -> dict[Node, Array]:
-        """Return a batch for each node of `recovered`, given a few rows of the unknowns."""
-        forms, table, size = self.recovered, self._table(theta), self.family.size
+    def latent_values(self, table: Array, z: Array) -> dict[Node, Array]:
+        """Return a batch for each node of `recovered`, given a few rows of `table` and `z`."""
+        forms, size = self.recovered, self.family.size
         return {
             node: np.reshape(
                 [form.at(c, size)(row) for c, row in zip(table, z)], (len(z), *node.shape)
@@ -143,7 +143,7 @@ class Conditional:
             for node, form in forms.items()
         }
 
-    def _table(self, theta: Array) -> Array:
+    def table(self, theta: Array) -> Array:
         """Return all coefficients: the family's, and those that other forms have added."""
         return side_by_side(self.plan(self.extraction.table.nodes)(*self.unpack(theta)), len(theta))
 
@@ -158,7 +158,8 @@ class Conditional:
         if family.size + sum(block.residual.rows for block in family.blocks) > _VERIFY_BELOW:
             return
         z = np.cos(np.arange(family.size) ** 2 + 1.0)
-        values, coefficients = self.latent_values(theta[None], z[None]), self._table(theta[None])[0]
+        [coefficients] = table = self.table(theta[None])
+        values = self.latent_values(table, z[None])
         plan = Plan(self._quadratic, [*(v.input for v in self.hyperparameters), *values])
         terms = plan(*self.unpack(theta[None]), *values.values())
         expected, scale = (sum(f(term).sum() for term in terms) for f in (np.asarray, np.abs))

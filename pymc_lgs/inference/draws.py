@@ -1,7 +1,6 @@
 """From draws of a problem's unknowns to draws of the model's named variables."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from numbers import Integral
 
 import numpy as np
@@ -11,7 +10,7 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
-from pymc_lgs.analysis.conditional import Conditional, side_by_side
+from pymc_lgs.analysis.conditional import Conditional, side_by_side, unpacked
 from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan, constant
@@ -88,11 +87,12 @@ class Recorder:
         table, others = needed[: len(self._table)], needed[len(self._table) :]
         if table:
             coefficients = side_by_side(table, len(z))
-            flat = [_apply(form, coefficients, z) for form in self._forms.values()]
+            latents = [
+                _apply(form, coefficients, z).reshape(len(z), *node.shape)
+                for node, form in self._forms.items()
+            ]
         else:
-            ends = np.cumsum([0, *(node.size for node in self._forms)])
-            flat = [z[:, a:b] for a, b in pairwise(ends)]
-        latents = [x.reshape(len(z), *node.shape) for x, node in zip(flat, self._forms)]
+            latents = unpacked(z, list(self._forms))
         rows = slice(self.filled, self.filled + len(z))
         for store, batch in zip(self._values.values(), self._plan(*others, *latents)):
             store[rows] = batch

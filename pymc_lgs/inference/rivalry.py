@@ -89,7 +89,7 @@ def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
     theta = approach(gradient, starts, rng, iterations=_PILOT_ITERATIONS).points[:, :count]
     z = marginal.integrator.draw(conditional.coefficients(theta), np.full(len(theta), 2), rng)
     theta = theta.repeat(2, axis=0)
-    latents = conditional.latent_values(theta, z)
+    latents = conditional.latent_values(conditional.table(theta), z)
     points = side_by_side([theta, *(latents[v.input] for v in conditional.latents)], len(z))
     of_theta, of_latents = np.split(points.var(axis=0) * gradient(points)[1].var(axis=0), [count])
     # The few values of theta depend on each other, so only the median of many is more than noise.

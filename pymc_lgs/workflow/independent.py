@@ -136,11 +136,7 @@ class _Pairs(NamedTuple):
         rows = residuals.matrix[:, latent]
         rows.sort_indices()
         lengths = np.diff(rows.indptr).astype(np.intp)
-        # Each entry pairs with itself and with those before it in its row.
-        first, every = np.repeat(rows.indptr[:-1], lengths), np.arange(rows.nnz)
-        partners = every - first + 1
-        left = np.repeat(every, partners)
-        right = np.arange(len(left)) - (np.cumsum(partners) - partners - first)[left]
+        left, right = elimination.pairs_in_rows(rows.indptr)
         values = rows.data[left] * rows.data[right] * np.where(left == right, 1, 2)
         left, right = latent[rows.indices[left]], latent[rows.indices[right]]
         example, label = distinct([left, right])

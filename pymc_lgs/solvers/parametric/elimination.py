@@ -46,16 +46,18 @@ class Level:
     by_target: sparse.csr_array
     """Sums pairs into the slots `targets`."""
 
+    @property
+    def updated(self) -> Array:
+        """The slot that each pair updates."""
+        return np.repeat(self.targets, np.diff(self.by_target.indptr))
+
     @cached_property
     def products(self) -> tuple[sparse.csr_array, Array, Array]:
         """The terms of a symmetric matrix, at the slots of the pairs, times each column.
 
         They are a matrix that sums the terms by entry, and each term's slot and other entry.
         """
-        slots, apart = (
-            np.repeat(self.targets, np.diff(self.by_target.indptr)),
-            self.left != self.right,
-        )
+        slots, apart = self.updated, self.left != self.right
         entry = np.concatenate([self.left, self.right[apart]])
         order = np.argsort(entry, kind="stable")
         return (
@@ -204,11 +206,7 @@ class _Graph:
         slots, owner, neighbour = slots[order], owner[order], neighbour[order]
         by_pivot = _summing(owner, len(pivots))
 
-        # Each entry pairs with itself and with those before it in its column.
-        first = by_pivot.indptr[owner]
-        partners = np.arange(len(owner)) - first + 1
-        left = np.repeat(np.arange(len(owner)), partners)
-        right = np.arange(len(left)) - (np.cumsum(partners) - partners - first)[left]
+        left, right = pairs_in_rows(by_pivot.indptr)
         updated = self.slots_for(neighbour[left], neighbour[right])
         example, target = distinct([updated])
         # A CSC to CSR conversion is a counting sort, which is faster than argsort.
@@ -229,6 +227,14 @@ class _Graph:
         starts = np.searchsorted(latents, np.maximum.accumulate(nearest[latents]), side="right")
         end = np.argmax(np.arange(len(latents)) - starts)
         return latents[starts[end] : end + 1]
+
+
+def pairs_in_rows(pointers: Array) -> tuple[Array, Array]:
+    """Pair each entry of a CSR matrix with itself and with those before it in its row."""
+    first, every = np.repeat(pointers[:-1], np.diff(pointers)), np.arange(pointers[-1])
+    partners = every - first + 1
+    left = np.repeat(every, partners)
+    return left, np.arange(len(left)) - (np.cumsum(partners) - partners - first)[left]
 
 
 def _summing(group: Array, count: int) -> sparse.csr_array:

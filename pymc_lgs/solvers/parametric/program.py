@@ -50,7 +50,7 @@ def program(terms: Terms, plan: Plan) -> Program | None:
         return None
     updates = [
         [
-            np.repeat(level.targets, np.diff(level.by_target.indptr)),
+            level.updated,
             level.slots[level.left],
             level.slots[level.right],
             level.pivots[level.owner[level.left]],
