@@ -16,8 +16,8 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.trace import RANDOM
-from pymc_lgs.inference.lineage import is_shared_array
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.lineage import is_shared_array
 from pymc_lgs.solvers.linear_map import row_slices
 from pymc_lgs.solvers.parametric.form import Form
 

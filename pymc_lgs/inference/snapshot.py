@@ -9,7 +9,7 @@ from pytensor.tensor import TensorConstant
 from pymc_lgs.analysis.traced_model import TracedModel
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import ordered
-from pymc_lgs.inference.lineage import all_inputs, is_shared_array
+from pymc_lgs.newdata.lineage import all_inputs, is_shared_array
 
 
 class Snapshot:

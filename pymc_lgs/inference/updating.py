@@ -15,11 +15,11 @@ from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import FLOAT, Node, ordered
 from pymc_lgs.inference.absorbed import Absorbed
-from pymc_lgs.inference.change import Change
-from pymc_lgs.inference.lineage import all_inputs, lineage
-from pymc_lgs.inference.merging import Merged, agree, corner, is_old
 from pymc_lgs.inference.quotient import quotient
 from pymc_lgs.inference.solving import NO_THETA, Solved
+from pymc_lgs.newdata.change import Change
+from pymc_lgs.newdata.lineage import all_inputs, lineage
+from pymc_lgs.newdata.merging import Merged, agree, corner, is_old
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.accuracy import TOLERANCE
 from pymc_lgs.solvers.parametric.family import Family

@@ -13,17 +13,17 @@ from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import Node, UntraceableError, ordered
 from pymc_lgs.graph.scan import Loop
-from pymc_lgs.inference.change import Change, Key
-from pymc_lgs.inference.lineage import lineage
-from pymc_lgs.inference.merging import Axis, Merged
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.change import Change, Key
+from pymc_lgs.newdata.continuation import Fresh
+from pymc_lgs.newdata.extension import Extension
+from pymc_lgs.newdata.guards import EntangledError, MisfitError, ReinterpretedError
+from pymc_lgs.newdata.lineage import lineage
+from pymc_lgs.newdata.merging import Axis, Merged
 from pymc_lgs.solvers.linear_map import row_slices
 from pymc_lgs.solvers.parametric import chunks
-from pymc_lgs.workflow.continuation import Fresh
-from pymc_lgs.workflow.extension import Extension
-from pymc_lgs.workflow.guards import EntangledError, MisfitError, ReinterpretedError
 
 _MOST_FLOATS = 2**22
 _FEWEST_DRAWS = 32

@@ -20,14 +20,14 @@ from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import ordered
-from pymc_lgs.inference.change import Change
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.exact import posterior
-from pymc_lgs.inference.lineage import all_inputs
 from pymc_lgs.inference.marginalize import recovered, variable_draws
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.sample import sample
+from pymc_lgs.newdata.change import Change
+from pymc_lgs.newdata.lineage import all_inputs
 from pymc_lgs.workflow.forecast import Forecast, requested, require_finite
 from pymc_lgs.workflow.noise import Predictions, isolated_columns
 

@@ -12,8 +12,8 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape
-from pymc_lgs.inference.change import Change, Key
-from pymc_lgs.inference.lineage import kernel_inputs
+from pymc_lgs.newdata.change import Change, Key
+from pymc_lgs.newdata.lineage import kernel_inputs
 
 _WITNESSES = 16
 

@@ -25,7 +25,7 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.node import Node, Shape
 from pymc_lgs.graph.trace import RANDOM, Tracer
-from pymc_lgs.inference.lineage import operation
+from pymc_lgs.newdata.lineage import operation
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.family import Family

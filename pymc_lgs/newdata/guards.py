@@ -13,10 +13,10 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import Node, Shape
-from pymc_lgs.inference.change import Change, Key
-from pymc_lgs.inference.lineage import all_inputs, kernel_inputs, lineage, unwrapped
-from pymc_lgs.inference.merging import Merged, agree
-from pymc_lgs.workflow.continuation import Fresh
+from pymc_lgs.newdata.change import Change, Key
+from pymc_lgs.newdata.continuation import Fresh
+from pymc_lgs.newdata.lineage import all_inputs, kernel_inputs, lineage, unwrapped
+from pymc_lgs.newdata.merging import Merged, agree
 
 
 class MisfitError(ValueError):

@@ -6,7 +6,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from pymc_lgs.analysis.traced_model import TracedModel
-from pymc_lgs.inference.lineage import operation, unwrapped
+from pymc_lgs.newdata.lineage import operation, unwrapped
 
 
 def rejoined(traced: TracedModel) -> dict[Any, Any]:

@@ -14,8 +14,8 @@ from pymc_lgs.analysis.traced_model import TracedModel
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape, ordered
-from pymc_lgs.inference.imputation import rejoined
-from pymc_lgs.inference.lineage import all_inputs, lineage, operation, unwrapped
+from pymc_lgs.newdata.imputation import rejoined
+from pymc_lgs.newdata.lineage import all_inputs, lineage, operation, unwrapped
 
 type Key = str | tuple[int, int]
 """Names an axis: a dimension, or the old and new lengths of one that has no name."""

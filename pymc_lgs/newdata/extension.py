@@ -22,10 +22,10 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, literal, ordered
 from pymc_lgs.graph.trace import RANDOM, translate
-from pymc_lgs.inference.lineage import all_inputs, value_inputs
-from pymc_lgs.inference.merging import Merged, is_old
-from pymc_lgs.workflow import continuation, guards
-from pymc_lgs.workflow.continuation import Fresh
+from pymc_lgs.newdata import continuation, guards
+from pymc_lgs.newdata.continuation import Fresh
+from pymc_lgs.newdata.lineage import all_inputs, value_inputs
+from pymc_lgs.newdata.merging import Merged, is_old
 
 _SERIES = CumOp | Scan | RandomWalkRV | AutoRegressiveRV | EulerMaruyamaRV | CustomSymbolicDistRV
 
