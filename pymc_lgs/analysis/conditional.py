@@ -10,6 +10,7 @@ from pymc_lgs.analysis.degree import parents
 from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.extraction import Extraction
 from pymc_lgs.analysis.start import starting_point
+from pymc_lgs.analysis.support import excluded
 from pymc_lgs.analysis.traced_model import Term, TracedModel
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
@@ -110,9 +111,33 @@ class Conditional:
         return unpacked(theta, [v.input for v in self.hyperparameters])
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
-        """Return `rest` and the family's coefficients."""
-        rest, *parts = self.evaluation(*self.unpack(theta))
-        return np.broadcast_to(rest, len(theta)), side_by_side(parts, len(theta))
+        """Return `rest` as `settled` leaves it, and the family's coefficients.
+
+        An angle has a density on one period only, so that it has one integral and no copies.
+        """
+        batches = self.unpack(theta)
+        rest, *parts = self.evaluation(*batches)
+        rest = self.settled(np.broadcast_to(rest, len(theta)), theta)
+        for variable, batch in zip(self.hyperparameters, batches):
+            if variable.is_periodic:
+                rest = np.where((abs(batch) > np.pi).reshape(len(theta), -1).any(1), -np.inf, rest)
+        return rest, side_by_side(parts, len(theta))
+
+    def settled(self, values: Array, theta: Array) -> Array:
+        """Return log densities that are minus infinity only where the model declares so.
+
+        Any other that is not finite becomes NaN: float64 gave out, and the density is unknown.
+        """
+        if (finite := np.isfinite(values)).all():
+            return values
+        values = np.array(values)
+        values[~finite] = np.where(self._excluded(*self.unpack(theta[~finite]))[0], -np.inf, np.nan)
+        return values
+
+    @cached_property
+    def _excluded(self) -> Plan:
+        others = [t.node for t in self.terms if not t.node.sources & self.latent_bits]
+        return self.plan([excluded(others, self.conditions)])
 
     def coefficients(self, theta: Array) -> Array:
         """Return the family's coefficients."""

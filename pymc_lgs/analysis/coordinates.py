@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
-from pymc.distributions.transforms import CholeskyCovPacked, ZeroSumTransform
+from pymc.distributions.transforms import CholeskyCovPacked, CircularTransform, ZeroSumTransform
 from scipy import sparse
 
 from pymc_lgs.graph.node import Node, Shape, literal
@@ -47,6 +47,11 @@ def _tree_edges(nodes: int) -> sparse.coo_array:
     edges = np.arange(nodes - 1)
     places = (np.concatenate([edges + 1, edges // 2]), np.tile(edges, 2))
     return sparse.coo_array((np.repeat([1.0, -1.0], nodes - 1), places), (nodes, nodes - 1))
+
+
+def is_circular(transform: Any) -> bool:
+    """Whether a transform reads its coordinates as angles."""
+    return isinstance(getattr(transform, "transform_list", [transform])[-1], CircularTransform)
 
 
 def is_packed_factor(transform: Any, shape: Shape) -> bool:

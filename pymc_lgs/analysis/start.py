@@ -8,7 +8,6 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pymc.initial_point import convert_str_to_rv_dict
 
-from pymc_lgs.analysis.coordinates import is_packed_factor
 from pymc_lgs.analysis.traced_model import TracedModel, Variable
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
@@ -28,9 +27,9 @@ def starting_point(
     values = {
         v.input: np.zeros((1, *v.input.shape), v.input.dtype) for v in traced.variables.values()
     }
-    for rv, free, value, transform in variables:
-        affine = transform is None and value.inputs[0] is not free
-        if affine or is_packed_factor(transform, value.shape):
+    for variable in variables:
+        rv, free, _, transform = variable
+        if variable.has_own_coordinates:
             continue  # zero is the centre in coordinates of our own
         given = chosen.get(rv)
         try:
@@ -47,4 +46,6 @@ def starting_point(
         if rv in asked and not np.isfinite(start).all():
             raise ValueError(f"`initvals` puts '{rv.name}' outside its support.")
         values[free][0] = np.where(np.isfinite(start[0]), start[0], 0)
+        if variable.is_periodic:
+            values[free] = np.angle(np.exp(1j * values[free]))
     return np.concatenate([np.empty(0), *(values[v.input].ravel() for v in variables)])

@@ -35,6 +35,18 @@ class Variable(NamedTuple):
     value: Node
     transform: Any
 
+    @property
+    def has_own_coordinates(self) -> bool:
+        """Whether `input` is something other than PyMC's value variable."""
+        if self.transform is None:
+            return self.value.inputs[0] is not self.input
+        return coordinates.is_packed_factor(self.transform, self.value.shape)
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether `value` repeats itself as `input` grows by two pi."""
+        return coordinates.is_circular(self.transform)
+
 
 class Term(NamedTuple):
     """A part of the log density: the sum of the elements of `node`."""

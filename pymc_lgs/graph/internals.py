@@ -24,8 +24,11 @@ def support_shape(apply: Any) -> list[Any]:
 def is_covariance_from_chol(product: Any) -> bool:
     """Whether a matrix product is the ``L @ L.T`` that PyMC makes of ``chol=L``."""
     left, right = product.inputs
+    # PyMC marks the factor by an assumption, and did so by a tag before 6.5.2.
+    facts = getattr(left.owner and left.owner.op, "assumptions", ())
+    assumed = any(getattr(key, "name", key) == "lower_triangular" for key, _ in facts)
     return (
-        getattr(left.tag, "lower_triangular", False)
+        (assumed or getattr(left.tag, "lower_triangular", False))
         and right.owner is not None
         and isinstance(right.owner.op, DimShuffle)
         and right.owner.op.is_matrix_transpose

@@ -45,7 +45,7 @@ class MarginalGradient:
         return self._marginal.integrator.gradient_cost + 5e-10 * work
 
     def __call__(self, theta: Array) -> tuple[Array, Array]:
-        """Return the log density of each row, and its gradient."""
+        """Return the log density of each row, and its gradient. An angle may take any value."""
         pieces = chunks(len(theta), self._forward.width + self._backward.width)
         values, slopes = map(np.concatenate, zip(*(self._at(theta[rows]) for rows in pieces)))
         # Guards double the cost of the way back, and few models need them.
@@ -60,4 +60,5 @@ class MarginalGradient:
         rest, *others = self._forward(*self._marginal.conditional.unpack(theta))
         values, slopes = self._marginal.integrator.gradient(side_by_side(others[:first], count))
         seeds = unpacked(slopes, nodes)
-        return rest + values, side_by_side(self._backward(*seeds, *others[first:]), count)
+        values = self._marginal.conditional.settled(rest + values, theta)
+        return values, side_by_side(self._backward(*seeds, *others[first:]), count)

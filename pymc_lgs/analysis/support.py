@@ -1,0 +1,133 @@
+"""Tell where a model declares that it has no density from where float64 merely gives out.
+
+A bound or a check ends the support only if it fails outright. A tie, such as a scale that has
+underflowed to zero, proves nothing, and nor does a comparison with NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import BOOL, FLOAT, Node, literal, ordered
+
+type Claim = tuple[Node, float]
+"""That elements of a node have a value: infinity of either sign, zero or false, or else true."""
+
+type Rule = tuple[Sequence[Claim], Callable[..., Node]]
+"""The claims that another follows from, and how their masks make its own."""
+
+_NEVER = literal(False)
+_COPIES = ops.Label | ops.Reshape | ops.Move
+_EXACT_ON_INTEGERS = {"abs", "add", "cast", "mul", "neg", "sub", "sum", "switch"}
+_IF_GREATER = {"gt": True, "ge": True, "lt": False, "le": False}
+
+
+def excluded(densities: Sequence[Node], conditions: Sequence[Node]) -> Node:
+    """Return whether a log density is declared minus infinity, or a condition fails outright."""
+    claims = [*((node, -np.inf) for node in densities), *((node, False) for node in conditions)]
+    rule = cache(partial(_rule, _exact([*densities, *conditions])))
+    masks: dict[Claim, Node] = {}
+    for claim in ordered(claims, lambda claim: rule(*claim)[0]):
+        grounds, combine = rule(*claim)
+        masks[claim] = combine(*(masks[ground] for ground in grounds))
+    return _any(*(_anywhere(masks[claim]) for claim in claims))
+
+
+def _exact(outputs: Sequence[Node]) -> set[Node]:
+    """Return the nodes that only count: they vary with discrete variables, and cannot saturate."""
+    exact: set[Node] = set()
+    for node in ordered(outputs, lambda n: n.inputs if n.sources else ()):
+        if not node.sources or (exact.issuperset(node.inputs) and _keeps_integers(node)):
+            exact.add(node)
+    return exact
+
+
+def _keeps_integers(node: Node) -> bool:
+    if node.dtype != FLOAT or isinstance(node.op, _COPIES):
+        return True
+    return bool(node.inputs) and node.op.name in _EXACT_ON_INTEGERS
+
+
+def _rule(exact: set[Node], node: Node, value: float) -> Rule:
+    """Say how to find the elements of a node that have the value beyond doubt."""
+    if node in exact:
+        mask = ops.compare(ps.neq, node, 0) if value is True else ops.compare(ps.eq, node, value)
+        return (), lambda: mask if mask.sources or constant(mask).any() else _NEVER
+    op, inputs = node.op, node.inputs
+    if not inputs:
+        return (), _any
+    alike = [(source, value) for source in inputs]
+    if isinstance(op, _COPIES):
+        return alike, partial(_copied, node)
+    if isinstance(op, ops.Check):
+        failures = [(condition, False) for condition in inputs[1:] if op.otherwise == value]
+        return [alike[0], *failures], lambda own, *failed: _any(own, *map(_anywhere, failed))
+    if isinstance(op, ops.Reduce):
+        if (op.name, value) in (("sum", -np.inf), ("and", False), ("mul", 0), ("or", True)):
+            return alike, partial(_along, node, ps.or_)
+        if (op.name, value) in (("and", True), ("or", False)):
+            return alike, partial(_along, node, ps.and_)
+    elif op.name == "switch":
+        grounds = [(inputs[0], True), alike[1], (inputs[0], False), alike[2]]
+        return grounds, lambda yes, first, no, second: _any(_all(yes, first), _all(no, second))
+    elif node.dtype == BOOL and not np.isinf(value):
+        return _logical(op.name, inputs, value)
+    elif op.name == "cast" or (op.name, value) in (("mul", 0), ("add", -np.inf)):
+        return alike, _any
+    elif np.isinf(value):
+        return _infinite(op.name, inputs, value)
+    return (), _any
+
+
+def _logical(name: str, inputs: Sequence[Node], truth: float) -> Rule:
+    if name in ("and", "or"):
+        return [(node, truth) for node in inputs], _all if (name == "and") == truth else _any
+    if name == "invert":
+        return [(inputs[0], not truth)], _any
+    if name in _IF_GREATER:
+        return (), partial(ops.compare, ps.gt if _IF_GREATER[name] == truth else ps.lt, *inputs)
+    if name == ("neq" if truth else "eq"):
+        return (), partial(_any, ops.compare(ps.gt, *inputs), ops.compare(ps.lt, *inputs))
+    return (), _any
+
+
+def _infinite(name: str, inputs: Sequence[Node], value: float) -> Rule:
+    if name == "log" and value < 0:
+        return [(inputs[0], False)], _any
+    if name in ("neg", "sub"):
+        return [*((node, value) for node in inputs[:-1]), (inputs[-1], -value)], _any
+    if name == "mul":
+        weight, other = sorted(inputs, key=lambda node: node.sources > 0)
+        return [(other, value)], partial(_all, ops.compare(ps.gt, weight, 0.0))
+    return (), _any
+
+
+def _any(*masks: Node) -> Node:
+    possible = [mask for mask in masks if mask is not _NEVER]
+    return reduce(partial(ops.compare, ps.or_), possible) if possible else _NEVER
+
+
+def _all(*masks: Node) -> Node:
+    return _NEVER if _NEVER in masks else reduce(partial(ops.compare, ps.and_), masks)
+
+
+def _anywhere(mask: Node) -> Node:
+    return ops.reduced(mask, None, ps.or_, BOOL)
+
+
+def _along(node: Node, scalar: Any, mask: Node) -> Node:
+    if mask is _NEVER:
+        return mask
+    return ops.reduced(ops.broadcast(mask, node.inputs[0].shape), node.op.axes, scalar, BOOL)
+
+
+def _copied(node: Node, *masks: Node) -> Node:
+    if all(mask is _NEVER for mask in masks):
+        return _NEVER
+    whole = [ops.broadcast(mask, source.shape) for mask, source in zip(masks, node.inputs)]
+    return Node(node.op, whole, node.shape, BOOL)
