@@ -13,6 +13,7 @@ from scipy import linalg
 
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.limits import require_memory
+from pymc_lgs.process import public
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.parametric import chunks
@@ -58,6 +59,7 @@ class Layout(NamedTuple):
         return np.asarray(x, dtype=float)
 
 
+@public
 class Gaussian(ABC):
     """A multivariate normal distribution. Each attribute is computed on first use.
 

@@ -13,6 +13,7 @@ from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.prior_mass import log_prior_mass
+from pymc_lgs.process import public
 from pymc_lgs.samplers.independence import integrate
 from pymc_lgs.samplers.target import SamplerFailed
 
@@ -26,6 +27,7 @@ class Evidence(NamedTuple):
     error: float
 
 
+@public
 def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
     """Return log p(y), integrating the Gaussian variables exactly and the rest by sampling.
 

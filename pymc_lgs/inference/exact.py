@@ -7,8 +7,10 @@ from pymc_lgs.analysis.report import Analysis, examine
 from pymc_lgs.analysis.traced_model import TracedModel, root_model
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.process import public
 
 
+@public
 def analyze(model: Any = None) -> Analysis:
     """Find the variables of a model that can be integrated exactly.
 
@@ -25,6 +27,7 @@ def analyze(model: Any = None) -> Analysis:
     return examine(root_model(pymc_model(model)))[0]
 
 
+@public
 def posterior(model: Any = None) -> Posterior:
     """Return the exact posterior of a linear Gaussian model, without sampling.
 
@@ -48,6 +51,7 @@ def posterior(model: Any = None) -> Posterior:
     return Posterior(Conditional(traced, list(traced.variables)))
 
 
+@public
 def prior(model: Any = None) -> Posterior:
     """Return the joint prior of a linear Gaussian model: its posterior without observed variables.
 

@@ -1,6 +1,5 @@
 """The two samplers of the marginal density, with what each reports to the user."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from pymc_lgs.process import warn
 from pymc_lgs.samplers import hamiltonian, independence
 from pymc_lgs.samplers.approach import approach
 from pymc_lgs.samplers.target import SamplerFailed
@@ -19,7 +19,6 @@ from pymc_lgs.samplers.target import SamplerFailed
 _LONGEST_AUTOCORRELATION = 12
 _LEAST_JITTER = 1e-6  # the metric is learnt from the differences between walkers
 _LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
-_CALLER = 6  # the stack level of whoever called `sample`
 
 
 class Hyperparameters(NamedTuple):
@@ -60,10 +59,9 @@ class Samplers:
         modes = self._marginal.modes(self._rng, list(np.unique(self._initvals(), axis=0)))
         run = self._marginal.sample(modes, self._draws, self._chains, self._rng, progress)
         if run.failed_mass > 1e-3:
-            warnings.warn(
+            warn(
                 "The model's density cannot be evaluated just beyond some draws of "
-                f"{self._names()}. As in PyMC, it counts as zero there.",
-                stacklevel=_CALLER,
+                f"{self._names()}. As in PyMC, it counts as zero there."
             )
         stats = {
             "lp": run.log_density,
@@ -100,16 +98,14 @@ class Samplers:
             self._draws, chains, progress
         )
         if divergences := int(run.stats["diverging"].sum()):
-            warnings.warn(
+            warn(
                 f"There were {divergences} divergences after tuning, so the draws of "
-                f"{self._names()} may be biased. Increase `target_accept` or reparameterize.",
-                stacklevel=_CALLER,
+                f"{self._names()} may be biased. Increase `target_accept` or reparameterize."
             )
         if (slow := ~(run.autocorrelation_times < _LONGEST_AUTOCORRELATION)).any():
-            warnings.warn(
+            warn(
                 f"Independent runs disagree about {self._names(slow)}. The posterior may have a "
-                "funnel or several modes, and the draws may not give each part its due weight.",
-                stacklevel=_CALLER,
+                "funnel or several modes, and the draws may not give each part its due weight."
             )
         attrs = {"route": "marginal HMC", "tuning_steps": run.tuning_steps, "walkers": count}
         return Hyperparameters(run.theta, run.stats, attrs)

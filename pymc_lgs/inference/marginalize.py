@@ -22,8 +22,10 @@ from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.results import Labels, reported
+from pymc_lgs.process import public
 
 
+@public
 def marginalize(model: Any = None) -> pm.Model:
     """Return a model over the remaining variables, with the Gaussian ones integrated out.
 
@@ -50,6 +52,7 @@ def marginalize(model: Any = None) -> pm.Model:
     return marginal_model(Marginal(split(model)))
 
 
+@public
 def recover(
     idata: xr.DataTree,
     model: Any = None,

@@ -30,8 +30,10 @@ from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.summary import summary_table
 from pymc_lgs.inference.updating import History, updated
+from pymc_lgs.process import public
 
 
+@public
 class Posterior:
     """The joint Gaussian posterior of a model's free variables.
 

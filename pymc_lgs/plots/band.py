@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from pymc_lgs.plots.canvas import DATA_COLOUR, axes_or_new, one_per_element, probability
 from pymc_lgs.plots.marginals import marginals_of
+from pymc_lgs.process import public
 
 
+@public
 def plot_band(
     posterior: Any,
     var_name: str | None = None,

@@ -13,8 +13,10 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.inference.summary import element_names
 from pymc_lgs.plots.canvas import axes_or_new, probability
 from pymc_lgs.plots.marginals import marginals_of
+from pymc_lgs.process import public
 
 
+@public
 def plot_ellipses(
     stages: Mapping[str, Any] | Iterable[Any],
     var_name: str | None = None,

@@ -1,6 +1,5 @@
 """What the data changed: each element's prior against its posterior."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +10,13 @@ from matplotlib.figure import Figure
 from pymc_lgs.inference.summary import element_names
 from pymc_lgs.plots.canvas import add_shared_legend, density_panels
 from pymc_lgs.plots.marginals import Curve, marginals_of, variable_names
+from pymc_lgs.process import public, warn
 
 # A vague prior is cut off at this many widths of the posterior, which would otherwise be a line.
 _WIDEST_VIEW = 2.5
 
 
+@public
 def plot_prior_posterior(
     prior: Any,
     posterior: Any,
@@ -50,10 +51,7 @@ def plot_prior_posterior(
             )
         panels += [(title, before, after, i) for i, title in enumerate(element_names(after.mean))]
     if len(panels) > max_panels:
-        warnings.warn(
-            f"Showing {max_panels} of {len(panels)} elements. Set `var_names` or `max_panels`.",
-            stacklevel=2,
-        )
+        warn(f"Showing {max_panels} of {len(panels)} elements. Set `var_names` or `max_panels`.")
     figure = density_panels([title for title, *_ in panels[:max_panels]])
     for ax, (_, before, after, element) in zip(figure.axes, panels):
         _draw_pair(ax, before.density(element), after.density(element))

@@ -12,10 +12,12 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.plots.canvas import DATA_COLOUR, axes_or_new, one_per_element, probability
 from pymc_lgs.plots.marginals import marginals_of
+from pymc_lgs.process import public
 
 _MOST_NAMED_GROUPS = 30
 
 
+@public
 def plot_shrinkage(
     posterior: Any,
     var_name: str | None = None,

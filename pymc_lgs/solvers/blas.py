@@ -1,16 +1,18 @@
 """SciPy's BLAS and LAPACK on submatrices without copies, and control of their threads."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy.linalg import cython_blas, cython_lapack
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from pymc_lgs.arrays import Array
 
@@ -51,41 +53,91 @@ def _by_reference(argument: bytes | int | float | Array) -> Any:
     return ctypes.byref(kind(argument))  # type: ignore[arg-type]
 
 
-class _ThreadLimit:
-    """The thread count belongs to the process, so the last user to leave restores it."""
+class _Limit:
+    """The thread count of one library, which the last of overlapping users restores."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self._requests: list[int] = []
+        self._own = self._applied = 0
+
+    def request(self, most: int) -> int:
+        """Hold the library to `most` threads, and return how many it has of its own."""
+        self._requests.append(most)
+        if self._requests.count(most) == 1:
+            self._apply()
+        return self._own
+
+    def withdraw(self, most: int) -> None:
+        """Undo a `request`."""
+        self._requests.remove(most)
+        if most not in self._requests:
+            self._apply()
+
+    def _apply(self) -> None:
+        # A count that we did not set is the user's, who may have changed it meanwhile.
+        if (current := self._library.num_threads) != self._applied:
+            self._own = current
+        self._applied = min([self._own, *self._requests])
+        if self._applied != current:
+            # threadpoolctl obeys only the first thread that sets a count, until it is told to
+            # forget that thread. Ours may be restored by another, and must not block the user's.
+            OpenBLASController.clear_controlling_thread(force=True)
+            self._library.set_num_threads(self._applied)
+            OpenBLASController.clear_controlling_thread(force=True)
+
+
+class _Limits(threading.local):
+    """A thread's view of the libraries. Some count threads for each caller, others for all."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._counts: list[int] = []
-
-    @contextmanager
-    def __call__(self) -> Iterator[int]:
-        with self._lock:
-            if not self._users:
-                self._counts = [library.num_threads for library in _libraries()]
-                for library in _libraries():
-                    library.set_num_threads(1)
-            self._users += 1
-        try:
-            yield max(self._counts, default=1)
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    for library, count in zip(_libraries(), self._counts):
-                        library.set_num_threads(count)
+        self.each = [shared or _Limit(library) for library, shared in _libraries()]
 
 
 @cache
-def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
+def _libraries() -> list[tuple[Any, _Limit | None]]:
+    """Return each BLAS library, with its limit where that is one for the whole process."""
 
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+    def by_caller(library: Any) -> bool:
+        kind = library.internal_api
+        return kind == "mkl" or (kind == "openblas" and library.threading_layer == "openmp")
+
+    libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [(library, None if by_caller(library) else _Limit(library)) for library in libraries]
 
 
-single_threaded = _ThreadLimit()
-"""A context in which BLAS uses one thread. It yields the number that BLAS had before."""
+_lock = threading.Lock()
+_limits = _Limits()
+_most_threads = ContextVar("most_threads", default=sys.maxsize)
+
+
+@contextmanager
+def _held_to(most: int) -> Iterator[int]:
+    with _lock:
+        own = max([limit.request(most) for limit in _limits.each], default=1)
+    try:
+        yield min(own, _most_threads.get())
+    finally:
+        with _lock:
+            for limit in _limits.each:
+                limit.withdraw(most)
+
+
+def single_threaded() -> AbstractContextManager[int]:
+    """Return a context in which BLAS uses one thread. It yields the number that BLAS had before."""
+    return _held_to(1)
+
+
+@contextmanager
+def at_most(threads: int | None) -> Iterator[None]:
+    """Hold BLAS, and the work that `in_parallel` shares, to so many threads."""
+    most = threads or sys.maxsize
+    token = _most_threads.set(most)
+    try:
+        with _held_to(most):
+            yield
+    finally:
+        _most_threads.reset(token)
 
 
 def threads_for(flops: float) -> AbstractContextManager[Any]:
@@ -115,8 +167,13 @@ def in_parallel[T, R](
         count = min(threads, len(items) // least)
         if count <= 1:
             return [work(items)]
+
+        def work_elsewhere(share: Sequence[T]) -> R:
+            with single_threaded():
+                return work(share)
+
         own, *shares = (items[k::count] for k in range(count))
         with ThreadPoolExecutor(len(shares)) as pool:
             # The context carries NumPy's error state.
-            futures = [pool.submit(copy_context().run, work, share) for share in shares]
+            futures = [pool.submit(copy_context().run, work_elsewhere, share) for share in shares]
             return [work(own), *(future.result() for future in futures)]

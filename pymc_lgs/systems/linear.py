@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy import sparse
 
+from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis, floats
 from pymc_lgs.systems.prior import identity
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pymc as pm
 
 
+@public
 class LinearGaussianSystem(StaticSystem):
     """The system ``z ~ N(prior_mean, prior_cov)``, ``y ~ N(weights @ z + offset, noise_cov)``.
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
 from pymc_lgs.systems.spread import read_noise, the_one_given
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pymc as pm
 
 
+@public
 class LinearRegression(StaticSystem):
     """The regression ``y ~ N(X @ beta, noise_sd²)``.
 

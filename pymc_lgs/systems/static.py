@@ -11,6 +11,7 @@ from scipy import sparse
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, Layout, NoisyGaussian, SolvedGaussian
 from pymc_lgs.limits import require_memory
+from pymc_lgs.process import public
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.problem import AffineMap
 from pymc_lgs.solvers.solution import Solution
@@ -20,6 +21,7 @@ from pymc_lgs.systems.sensor import Sensor
 from pymc_lgs.systems.spread import Diagonal, Spread, read_spread
 
 
+@public
 class StaticSystem:
     """A prior over latents ``z`` and a sensor that observes ``y``. It never changes once built."""
 

@@ -15,6 +15,7 @@ from scipy import stats
 from pymc_lgs.errors import quoted
 from pymc_lgs.plots.canvas import add_shared_legend, density_panels
 from pymc_lgs.plots.marginals import histogram_curve, normal_curve
+from pymc_lgs.process import public
 from pymc_lgs.validation.elements import by_element
 from pymc_lgs.validation.sides import Sides
 
@@ -37,6 +38,7 @@ class Resolution(NamedTuple):
     sd: float
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Validation:
     """The result of `lgs.validate`. It is true only if the verdict is "agree".

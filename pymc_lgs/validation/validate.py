@@ -1,6 +1,5 @@
 """Check a posterior against MCMC on the original model."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference import bambi
 from pymc_lgs.plots.marginals import draws_in, variable_names
+from pymc_lgs.process import public, warn
 from pymc_lgs.validation.elements import by_element
 from pymc_lgs.validation.report import Validation
 from pymc_lgs.validation.verdict import divergences, judge
@@ -26,6 +26,7 @@ _WANTED_ESS = 2000
 _LONGEST_RERUN = 5 * DRAWS
 
 
+@public
 def validate(
     model: pm.Model | None = None,
     posterior: Any = None,
@@ -109,10 +110,9 @@ def _check_trace(idata: xr.DataTree, sample_kwargs: dict[str, Any]) -> None:
             f"With `idata` nothing is sampled, so {sorted(sample_kwargs)} cannot apply."
         )
     if draws_in(idata).attrs.get("inference_library") == "pymc_lgs":
-        warnings.warn(
+        warn(
             "`idata` was drawn by pymc_lgs, so it is no independent check. To have those draws "
-            "checked against NUTS, pass them as `posterior`.",
-            stacklevel=3,
+            "checked against NUTS, pass them as `posterior`."
         )
 
 

@@ -1,6 +1,5 @@
 """Bayes factors and the posterior probabilities of models."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +14,11 @@ from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.errors import quoted
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.evidence import evidence
+from pymc_lgs.process import public, warn
 from pymc_lgs.workflow.observations import observed_values
 
 
+@public
 def compare(
     models: Mapping[str, Any], prior: Mapping[str, float] | None = None, random_seed: Seed = 0
 ) -> pd.DataFrame:
@@ -113,11 +114,10 @@ def _require_same_data(models: Mapping[str, Any]) -> None:
                 "likelihood, as `pm.LogNormal` does."
             )
     if unchecked := [name for name, model in models.items() if model.potentials]:
-        warnings.warn(
+        warn(
             f"The Potentials of {quoted(unchecked)} count as part of the likelihood. Unless they "
             "are normalised densities, of a prior or of data that all models share, the Bayes "
-            "factors are off by their constants.",
-            stacklevel=3,
+            "factors are off by their constants."
         )
 
 

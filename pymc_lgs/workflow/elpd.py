@@ -1,6 +1,5 @@
 """Cross-validation results, as ArviZ holds them."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from scipy import special
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.inference.results import Labels
+from pymc_lgs.process import warn
 from pymc_lgs.workflow.observations import Observations
 from pymc_lgs.workflow.reweighting import Averages
 
@@ -71,11 +71,10 @@ def sampled_result(
     draws = len(totals)
     good_k = min(1 - 1 / np.log10(draws), 0.7)
     if unreliable := np.count_nonzero(~(averages.pareto_k <= good_k)):
-        warnings.warn(
+        warn(
             f"Pareto k is above {good_k:.2f} for {unreliable} of {len(averages.pareto_k)} "
             "observations or groups: each moves the remaining variables too far for importance "
-            "weights. Find them in `pareto_k`, then raise `draws` or refit without them.",
-            stacklevel=3,
+            "weights. Find them in `pareto_k`, then raise `draws` or refit without them."
         )
     # The folds share their draws, so their errors may add up as well as cancel.
     variance = max(totals.var() / draws, (1 / averages.effective_draws - 1 / draws).sum())

@@ -16,6 +16,7 @@ from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.marginalize import hyperparameter_draws
 from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.sample import sample
+from pymc_lgs.process import public
 from pymc_lgs.workflow.averaging import averaged
 from pymc_lgs.workflow.elpd import CrossValidation, exact_result, labeller, sampled_result
 from pymc_lgs.workflow.observations import Observations
@@ -24,6 +25,7 @@ from pymc_lgs.workflow.scoring import AtDraws, Scorer
 _FEWEST_DRAWS = 100
 
 
+@public
 def loo(
     model: Any = None,
     idata: xr.DataTree | None = None,

@@ -28,10 +28,12 @@ from pymc_lgs.inference.provenance import require_same_fit
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.lineage import all_inputs
+from pymc_lgs.process import public
 from pymc_lgs.workflow.forecast import Forecast, requested, require_finite
 from pymc_lgs.workflow.noise import Predictions, isolated_columns
 
 
+@public
 def predict(
     model: Any = None,
     data: Mapping[str, Any] | None = None,
@@ -109,6 +111,7 @@ def predict(
     return xr.DataTree.from_dict(groups)
 
 
+@public
 def predictive(
     model: Any = None,
     data: Mapping[str, Any] | None = None,

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
 from pymc_lgs.limits import require_memory
+from pymc_lgs.process import public
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
 from pymc_lgs.systems.gp.fit import FunctionValues, ResolvedKernel
@@ -19,6 +20,7 @@ from pymc_lgs.systems.sensor import read_rows
 from pymc_lgs.systems.spread import checked_root, read_noise
 
 
+@public
 class GaussianProcessRegression:
     """The model ``f ~ GP(mean_func, cov_func)``, ``y ~ N(f(X), noise_sd²)``, with no jitter.
 

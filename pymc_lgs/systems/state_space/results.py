@@ -8,9 +8,11 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, Layout
 from pymc_lgs.limits import require_memory
+from pymc_lgs.process import public
 from pymc_lgs.systems.state_space.passes import ForwardPass
 
 
+@public
 class Filtered:
     """The state at each step, given the observations up to that step.
 
@@ -57,6 +59,7 @@ class Filtered:
         return "Filtered(steps={:,}, states={:,})".format(*self._forward.means.shape)
 
 
+@public
 class Path(Gaussian):
     """The joint distribution of the states at all steps.
 

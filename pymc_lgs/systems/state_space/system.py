@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Layout
+from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis, floats, layout_of
 from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
 from pymc_lgs.systems.state_space.passes import ForwardPass
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import pymc as pm
 
 
+@public
 class StateSpaceSystem:
     """A linear Gaussian state space model. It never changes once built.
 
