@@ -11,7 +11,9 @@ from typing import Any
 import xarray as xr
 
 from pymc_lgs.errors import quoted
+from pymc_lgs.inference.options import NUTS_SAMPLERS
 from pymc_lgs.inference.results import reported
+from pymc_lgs.limits import require_memory
 
 
 def is_bambi(model: Any) -> bool:
@@ -32,19 +34,52 @@ def fit(
     sampler: Callable[..., xr.DataTree],
     model: Any,
     var_names: Sequence[str] | None = None,
+    **settings: Any,
+) -> Any:
+    """Return what ``model.fit(**settings)`` would if it called `sampler` for `pm.sample`."""
+    method = settings.get("inference_method")
+    if method != "vi":  # which has a `method` of its own; elsewhere that is the deprecated name
+        method = settings.pop("method", None) or method
+        settings["inference_method"] = method
+    if method is not None and method.lower() not in NUTS_SAMPLERS:
+        if var_names is not None:
+            raise TypeError(f"`var_names` does not apply to the inference method '{method}'.")
+        return model.fit(**settings)
+
+    if not settings.get("return_inferencedata", True):
+        raise TypeError("The draws of a Bambi model come only as a DataTree.")
+    del settings["inference_method"]
+    if method is not None:
+        settings["nuts_sampler"] = method.lower()
+    settings["nuts"] = (settings.pop("nuts_sampler_kwargs", None) or {}) | (
+        settings.get("nuts") or {}
+    )
+    if (deprecated := settings.pop("include_mean", None)) is not None:
+        settings["include_response_params"] = deprecated
+    return _sampled(sampler, model, var_names, **settings)
+
+
+def _sampled(
+    sampler: Callable[..., xr.DataTree],
+    model: Any,
+    var_names: Sequence[str] | None,
     omit_offsets: bool = True,
     include_response_params: bool = False,
     **settings: Any,
 ) -> xr.DataTree:
-    """Return what ``model.fit()`` would if it called `sampler` in place of `pm.sample`."""
-    if not settings.get("return_inferencedata", True):
-        raise TypeError("The draws of a Bambi model come only as a DataTree.")
     inner = pymc_model(model)
     per_row = {d.name for d in inner.deterministics} & set(model.family.likelihood.params)
     names = reported(inner, var_names)
     if var_names is not None:
         omit_offsets = False
         include_response_params |= not per_row.isdisjoint(names)
+    if include_response_params:
+        count, rows = settings["draws"] * settings["chains"], len(model.data)
+        require_memory(
+            2 * count * rows * len(per_row),
+            f"Storing {count:,} draws of {quoted(sorted(per_row))} for {rows:,} rows",
+            "Leave out `include_response_params`, or ask for fewer draws.",
+        )
     # The reported intercept needs the slopes, whether or not they are wanted.
     stored = [name for name in reported(inner, None) if name not in per_row]
     idata = sampler(model=inner, var_names=stored, **settings)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -32,22 +33,22 @@ class Labels:
         for dim, labels in self._coords.items():
             if np.ndim(labels) > 1:  # tuples, as from a MultiIndex
                 self._coords[dim] = np.fromiter(model.coords[dim], object)
-        self._observed = {
-            rv.name: constant(traced.tracer(rv)).astype(rv.dtype, copy=False)
-            for rv in model.observed_RVs
-        }
-        # As in PyMC, the data that is observed stands only in its own group.
-        observed = set(ancestors([model.rvs_to_values[rv] for rv in model.observed_RVs]))
+        self._dtypes = {name: variable.dtype for name, variable in model.named_vars.items()}
+        self._observed = {rv.name: constant(traced.tracer(rv)) for rv in model.observed_RVs}
+        # PyMC's rule, on which its predictive sampling relies to tell whether data have changed.
+        read = ancestors([*model.basic_RVs, *model.deterministics, *model.potentials])
+        only_observed = set(model.rvs_to_values.values()).difference(read)
         self._constants = {
             data.name: constant(traced.tracer(data))
             for data in model.data_vars
-            if data not in observed
+            if data not in only_observed
         }
 
     def layout(self, name: str, shape: Shape) -> Layout:
         """Return the dims and coords of a variable, by ArviZ's conventions where it has none."""
         named = [*self._dims.get(name, ()), *[None] * len(shape)]
-        dims = tuple(named[k] or f"{name}_dim_{k}" for k in range(len(shape)))
+        unnamed = (f"{name}_dim_{k}" for k in count())
+        dims = tuple(dim or next(unnamed) for dim in named[: len(shape)])
         coords = {}
         for dim, length in zip(dims, shape):
             labels = self._coords.get(dim)
@@ -63,7 +64,6 @@ class Labels:
         leading = _SAMPLE_DIMS if sampled else ()
         variables, coords = {}, dict[str, Any]()
         for name, values in arrays.items():
-            values = values if sampled else np.atleast_1d(values)
             layout = self.layout(name, values.shape[len(leading) :])
             variables[name] = xr.Variable((*leading, *(layout.dims or ())), values)
             coords |= dict(zip(leading, map(np.arange, values.shape))) | dict(layout.coords or {})
@@ -84,16 +84,22 @@ class Labels:
     ) -> xr.DataTree:
         """Return the groups of a fit. `attrs` go on the posterior."""
         groups = {
-            "posterior": self.dataset(posterior, True, **attrs),
+            "posterior": self.dataset(self._typed(posterior), True, **attrs),
             "sample_stats": self.dataset(stats, True),
         }
         for name, arrays in (("observed_data", self._observed), ("constant_data", self._constants)):
             if arrays:
-                groups[name] = self.dataset(
-                    {k: _read_only(v) for k, v in arrays.items() if isinstance(v, np.ndarray)},
-                    False,
-                )
+                data = {k: _read_only(v) for k, v in self._typed(arrays).items()}
+                groups[name] = self.dataset(data, False)
         return xr.DataTree.from_dict(groups)
+
+    def _typed(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        """Return the dense arrays in their variables' types, having computed all in float64."""
+        return {
+            name: values.astype(self._dtypes[name], copy=False)
+            for name, values in arrays.items()
+            if isinstance(values, np.ndarray)
+        }
 
 
 def _read_only(data: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.progress import progress_bar
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.rivalry import nuts_is_faster
+from pymc_lgs.process import warn
 from pymc_lgs.samplers.target import SamplerFailed
 
 _log = logging.getLogger("pymc_lgs")
@@ -90,7 +90,8 @@ def _completed(
     """Draw the hyperparameters with `sampler`, and then the latents."""
     began, conditional = time.perf_counter(), marginal.conditional
     chains, draws = settings["chains"], settings["draws"]
-    with progress_bar(settings["progressbar"] and not settings.get("quiet")) as show:
+    shown = settings["progressbar"] and not settings.get("quiet")
+    with progress_bar(shown, settings.get("progressbar_theme")) as show:
         theta, stats, attrs = sampler(partial(show, "Hyperparameters"))
         batches = conditional.unpack(theta.reshape(chains * draws, -1))
         given = {v.input: batch for v, batch in zip(conditional.hyperparameters, batches)}
@@ -106,7 +107,7 @@ def _completed(
             if not recorder.filled:
                 raise
             chains, draws = max(1, recorder.filled // draws), min(draws, recorder.filled)
-            warnings.warn(f"Interrupted: returning {chains} x {draws} draws.", stacklevel=5)
+            warn(f"Interrupted: returning {chains} x {draws} draws.")
     return Labels(conditional.traced).tree(
         recorder.result(chains, draws),
         {name: values[:chains, :draws] for name, values in stats.items()},

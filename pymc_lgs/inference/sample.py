@@ -1,6 +1,5 @@
 """`sample`, in place of `pm.sample`."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +11,15 @@ from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import root_model
 from pymc_lgs.arrays import Seed
-from pymc_lgs.errors import quoted
-from pymc_lgs.inference import bambi
+from pymc_lgs.inference import bambi, options
+from pymc_lgs.inference.additions import Additions
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.inference.results import reported
+from pymc_lgs.process import public
+from pymc_lgs.solvers import blas
 
-_STEP_OPTIONS = {"target_accept", "nuts", "max_treedepth", "metropolis", "slice"}
 
-
+@public
 def sample(
     draws: int = 1000,
     *,
@@ -44,46 +43,54 @@ def sample(
         Defaults to 4.
     model : pymc.Model or bambi.Model, optional
         Defaults to the enclosing ``with pm.Model()``. It is not altered.
-    random_seed : int or numpy.random.Generator, optional
+    random_seed : int, sequence of int or numpy.random.Generator, optional
         The same seed gives the same draws.
     var_names : sequence of str, optional
         What to store. Defaults to all free variables and Deterministics.
-    progressbar : bool
+    progressbar : bool or str
         Whether long runs show their progress.
     **kwargs
-        Other arguments of `pm.sample`, such as `tune`. They apply where it runs, and
-        `initvals` and `target_accept` apply to our samplers too.
+        Any other argument of `pm.sample`, or of a Bambi model's `fit`. Each is honoured, or tunes
+        a sampler of PyMC's and applies where that runs, or sends the call there, as `step` does.
+        The manual's page on options says which.
 
     Returns
     -------
     xarray.DataTree
         With the groups, dims and coords that `pm.sample` gives, or a Bambi model's `fit`.
     """
+    if bambi.is_bambi(draws) or hasattr(draws, "free_RVs"):
+        raise TypeError("The first argument is `draws`. Write `lgs.sample(model=model)`.")
+    chains = 4 if chains is None else chains
+    require_counts(chains=chains)
+    # PyMC takes zero draws, which return its warm-up alone.
+    if draws != 0 or kwargs.get("discard_tuned_samples", True):
+        require_counts(draws=draws)
+    kwargs |= {"draws": draws, "chains": chains, "progressbar": progressbar}
     if bambi.is_bambi(model):
-        kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
-        return bambi.fit(sample, model, var_names, draws=draws, **kwargs)
-    model, chains = root_model(model), 4 if chains is None else chains
-    require_counts(draws=draws, chains=chains)
-    if unknown := kwargs.keys() - inspect.signature(pm.sample).parameters.keys() - _STEP_OPTIONS:
-        raise TypeError(f"`sample` got {quoted(sorted(unknown))}, which `pm.sample` does not take.")
-    names = reported(model, var_names)
-    settings = {"draws": draws, "chains": chains, "progressbar": progressbar, **kwargs}
+        return bambi.fit(sample, model, var_names, random_seed=random_seed, **kwargs)
+    model, settings = root_model(model), options.checked(kwargs)
+    additions = Additions(model, var_names, settings)
+    try:
+        rng = np.random.default_rng(random_seed)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"`random_seed` cannot be {random_seed!r}: {error}.") from None
 
-    # A step method or a trace belongs to the original model, and only PyMC can honour it.
-    own_machinery = any(kwargs.get(name) is not None for name in ("step", "trace", "callback"))
-    groups = kwargs.get("idata_kwargs") or {}
-    own_output = groups.get("include_transformed") or not kwargs.get("return_inferencedata", True)
-    plain = own_machinery or own_output
-    idata = (
-        None if plain else _integrated(model, names, np.random.default_rng(random_seed), settings)
-    )
+    idata = None
+    if not options.need_pymc(settings):
+        with blas.at_most(options.thread_limit(settings)):
+            idata = _integrated(model, additions.names, rng, settings)
     if idata is None:
-        idata = pm.sample(model=model, random_seed=random_seed, var_names=var_names, **settings)
-        if isinstance(idata, xr.DataTree):
-            idata.posterior.attrs["route"] = "pm.sample"
-    elif groups.get("log_likelihood"):
-        pm.compute_log_likelihood(idata, model=model, progressbar=False)
-    return idata
+        # PyMC takes a list of seeds, but not an array.
+        seed = random_seed.tolist() if isinstance(random_seed, np.ndarray) else random_seed
+        names = None if var_names is None else additions.names
+        idata = pm.sample(
+            model=model, random_seed=seed, var_names=names, **options.for_pymc(settings)
+        )
+        if not isinstance(idata, xr.DataTree):
+            return idata
+        idata["posterior" if draws else "warmup_posterior"].attrs["route"] = "pm.sample"
+    return additions.added_to(idata)
 
 
 def _integrated(

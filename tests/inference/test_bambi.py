@@ -1,5 +1,6 @@
 """The contract with Bambi's private names, and what a user of Bambi sees."""
 
+import inspect
 import subprocess
 import sys
 
@@ -82,6 +83,34 @@ def test_the_options_of_fit_apply(multilevel):
     options = {"omit_offsets": False, "include_response_params": True}
     idata = lgs.sample(20, model=multilevel[0], random_seed=1, **options)
     assert {"mu", "1|g_offset"} <= set(idata.posterior.data_vars)
+
+
+def test_the_defaults_and_deprecated_names_of_fit(multilevel):
+    model, expected = multilevel
+    parameters = inspect.signature(model.fit).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    options = defaults | {"draws": 300, "random_seed": 1}
+    xr.testing.assert_equal(lgs.sample(model=model, **options), expected)
+    older = {"method": "NUTPIE", "include_mean": True, "nuts_sampler_kwargs": {"maxdepth": 9}}
+    assert "mu" in lgs.sample(20, model=model, nuts={"target_accept": 0.9}, **older).posterior
+
+
+def test_the_log_likelihood_is_that_of_the_reported_terms(multilevel):
+    model = multilevel[0]
+    idata = lgs.sample(20, model=model, random_seed=1, idata_kwargs={"log_likelihood": True})
+    found = idata.log_likelihood["y"]
+    xr.testing.assert_allclose(
+        found, model.compute_log_likelihood(idata, inplace=False).log_likelihood["y"]
+    )
+
+
+def test_other_inference_methods_go_to_fit(exact, monkeypatch):
+    with pytest.raises(ValueError, match="'gibbs' is not a supported"):
+        lgs.sample(model=exact, inference_method="gibbs")
+    monkeypatch.setattr(exact, "fit", dict)
+    sent = lgs.sample(model=exact, inference_method="vi", method="fullrank_advi", n=5)
+    assert (sent["inference_method"], sent["method"], sent["n"]) == ("vi", "fullrank_advi", 5)
+    assert lgs.sample(9, model=exact, method="laplace")["inference_method"] == "laplace"
 
 
 @pytest.mark.parametrize("call", ["posterior", "prior", "marginalize"])

@@ -1,0 +1,134 @@
+"""The options of `pm.sample`: which are valid, and which only PyMC's own samplers can honour."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import pymc as pm
+from pymc.sampling.mcmc import sample
+from pymc.step_methods import STEP_METHODS
+from pymc.step_methods.hmc.base_hmc import BaseHMC
+
+from pymc_lgs.errors import quoted
+
+
+def _defaults(*functions: Callable[..., Any]) -> dict[str, Any]:
+    parameters = [p for f in functions for p in inspect.signature(f).parameters.values()]
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+_OF_SAMPLE = _defaults(sample)
+_OF_CONVERTER = _defaults(pm.to_inference_data)
+_OF_NUTS = _defaults(pm.NUTS.__init__, BaseHMC.__init__).keys() - _OF_SAMPLE.keys()
+_OF_NUTPIE_TOO = {"max_treedepth", "target_accept"}
+
+NUTS_SAMPLERS = ("blackjax", "numpyro", "nutpie", "pymc")
+
+# Any other option needs `pm.sample` unless it is at its default, and so will one that PyMC adds.
+_HONOURED = {
+    "backend",
+    "blas_cores",
+    "chains",
+    "compute_convergence_checks",
+    "cores",
+    "draws",
+    "idata_kwargs",
+    "init",
+    "initvals",
+    "progressbar",
+    "progressbar_theme",
+    "quiet",
+}
+_WITHOUT_MEANING = {
+    "compile_kwargs",
+    "jitter_max_retries",
+    "keep_warning_stat",
+    "mp_ctx",
+    "n_init",
+    "nuts_sampler",
+    "tune",
+}
+
+# The `idata_kwargs` that are applied to the finished draws of any route.
+_ADDED_AFTERWARDS = {"coords", "dims", "log_likelihood", "log_prior"}
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options with those of NUTS gathered in ``nuts``, or raise if one is invalid.
+
+    They are checked before a route is chosen, so that the route does not decide what is an error.
+    """
+    steps = {method.name for method in (*STEP_METHODS, pm.DEMetropolis, pm.DEMetropolisZ)}
+    _require_known("`sample`", options, {*_OF_SAMPLE, *steps, *_OF_NUTS}, "pm.sample")
+    groups = options.get("idata_kwargs") or {}
+    _require_known("`idata_kwargs`", groups, _OF_CONVERTER, "pm.to_inference_data")
+    if (name := options.get("nuts_sampler")) not in (None, *NUTS_SAMPLERS):
+        raise ValueError(f"`nuts_sampler` must be one of {quoted(NUTS_SAMPLERS)}, not {name!r}.")
+    if not isinstance(limit := options.get("blas_cores"), Integral | None) and limit != "auto":
+        raise ValueError(f"`blas_cores` must be an integer, 'auto' or None, not {limit!r}.")
+
+    merged = {"nuts", "nuts_sampler_kwargs", *_OF_NUTS}
+    others = {name: value for name, value in options.items() if name not in merged}
+    if not (nuts := _nuts_options(options)):
+        return others
+    return others | {"nuts": nuts, "target_accept": nuts.get("target_accept")}
+
+
+def _nuts_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Gather the options of NUTS from the three places in which PyMC takes them."""
+    if options.get("nuts") and options.get("nuts_sampler_kwargs"):
+        raise ValueError("Pass `nuts` alone: `nuts_sampler_kwargs` is its deprecated name.")
+    nuts = dict(options.get("nuts") or options.get("nuts_sampler_kwargs") or {})
+    if twice := options.keys() & _OF_NUTS & nuts.keys():
+        raise ValueError(f"`sample` got {quoted(sorted(twice))} both directly and in `nuts`.")
+    nuts |= {name: options[name] for name in options.keys() & _OF_NUTS}
+    if (rate := nuts.get("target_accept")) is not None and not 0 < rate < 1:
+        raise ValueError(f"`target_accept` must lie between 0 and 1, not {rate}.")
+    return nuts
+
+
+def need_pymc(settings: Mapping[str, Any]) -> bool:
+    """Say whether an option asks for something that only `pm.sample` has, such as its warm-up."""
+    return bool(
+        _changed(settings, _OF_SAMPLE, _HONOURED | _WITHOUT_MEANING)
+        # Unless `discard_tuned_samples` keeps them, PyMC has no warm-up draws to save either.
+        or _converter_options(settings).keys() - {"save_warmup"}
+    )
+
+
+def for_pymc(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments for `pm.sample`, without those that are applied afterwards."""
+    arguments = {**settings, "idata_kwargs": _converter_options(settings)}
+    arguments.pop("target_accept", None)
+    # PyMC would choose nutpie, which ignores the first kind of option and rejects the second.
+    if (
+        arguments["idata_kwargs"].keys() - {"include_transformed"}
+        or settings.get("nuts", {}).keys() & _OF_NUTS - _OF_NUTPIE_TOO
+    ):
+        arguments["nuts_sampler"] = settings.get("nuts_sampler") or "pymc"
+    return arguments
+
+
+def thread_limit(settings: Mapping[str, Any]) -> int | None:
+    """Return the most threads to compute on, by PyMC's rule for `blas_cores`."""
+    limit = settings.get("blas_cores", "auto")
+    limit = settings.get("cores") if limit == "auto" else limit
+    return None if limit is None else max(int(limit), 1)
+
+
+def _converter_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return _changed(settings.get("idata_kwargs") or {}, _OF_CONVERTER, _ADDED_AFTERWARDS)
+
+
+def _changed(
+    options: Mapping[str, Any], defaults: Mapping[str, Any], apart_from: set[str]
+) -> dict[str, Any]:
+    """Return the options that are not at their defaults."""
+    names = options.keys() & defaults.keys() - apart_from
+    return {name: options[name] for name in names if options[name] != defaults[name]}
+
+
+def _require_known(what: str, given: Mapping[str, Any], known: Iterable[str], taker: str) -> None:
+    if unknown := given.keys() - known:
+        raise TypeError(f"{what} got {quoted(sorted(unknown))}, which `{taker}` does not take.")
