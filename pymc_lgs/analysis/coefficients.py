@@ -21,7 +21,8 @@ SMALL = 64
 """Arrays of up to this many elements are evaluated as they stand."""
 
 _DEEPEST = 16
-_STEPS = {"ceil", "clip", "floor", "intdiv", "maximum", "minimum", "roundhalftoeven", "trunc"}
+_ROUNDINGS = {"ceil", "floor", "intdiv", "roundhalfawayfromzero", "roundhalftoeven", "trunc"}
+_STEPS = {"clip", "max", "maximum", "min", "minimum", *_ROUNDINGS}
 # f(s * x) == f(s) * f(x) for positive s
 _MULTIPLICATIVE = {"abs", "mul", "pow", "reciprocal", "sign", "sqr", "sqrt", "truediv"}
 
@@ -201,7 +202,7 @@ def _is_analytic(node: Node) -> bool:
         return n.inputs[:1] if isinstance(n.op, ops.Check) else n.inputs
 
     return not any(
-        n.sources and (n.dtype != FLOAT or n.op.name in _STEPS or isinstance(n.op, ops.Opaque))
+        n.sources and (n.dtype != FLOAT or n.operation in _STEPS or isinstance(n.op, ops.Opaque))
         for n in ordered([node], parents)
     )
 

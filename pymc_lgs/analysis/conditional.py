@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import pytensor.scalar as ps
 
+from pymc_lgs.analysis import branches
 from pymc_lgs.analysis.degree import parents
 from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.extraction import Extraction
@@ -80,16 +81,32 @@ class Conditional:
         self.coefficient_nodes = list(self.extraction.table.nodes)
 
         self._below = ordered(self._quadratic, lambda n: parents(n) if n.sources else ())
-        checks = [
-            n for n in self._below if isinstance(n.op, ops.Check) and n.sources & self.latent_bits
-        ]
-        table = self.extraction.table
-        self.conditions = [table.condition(c) for check in checks for c in check.inputs[1:]]
+        self.conditions = self._conditions()
+        if self._fragile:
+            self.coefficient_nodes = [branches.silenced(node) for node in self.coefficient_nodes]
         others = [ops.reduced(t.node) for t in self.terms if not t.node.sources & self.latent_bits]
         # Off one variable's support the density is zero, even if other terms are then NaN.
         supported = [ops.compare(ps.neq, node, -np.inf) for node in others if node.sources]
         self.rest = ops.checked(total(others), "", -np.inf, *self.conditions, *supported)
         self.evaluation = self.plan([self.rest, *self.coefficient_nodes])
+
+    def _conditions(self) -> list[Node]:
+        """Return what must be true for the terms with latents to have a density."""
+        below, bits = self._below, self.latent_bits
+        if self._fragile:
+            plain = [node for node in self._quadratic if node not in self._fragile]
+            below = ordered(plain, lambda n: parents(n) if n.sources & bits else ())
+        checks = [n for n in below if isinstance(n.op, ops.Check) and n.sources & bits]
+        conditions = [self.extraction.table.condition(c) for n in checks for c in n.inputs[1:]]
+        return [*conditions, *map(branches.is_finite, self._fragile.values())]
+
+    @cached_property
+    def _fragile(self) -> dict[Node, Node]:
+        """The terms with a branch that can fail, and each of them at fixed latents."""
+        if not any(n.operation == "switch" and n.inputs[0].sources for n in self._below):
+            return {}
+        terms = [n for n in self._quadratic if branches.has_fragile_branch(n, self.latent_bits)]
+        return dict(zip(terms, branches.at_fixed_latents(terms, [v.input for v in self.latents])))
 
     @cached_property
     def start(self) -> Array:
@@ -137,7 +154,7 @@ class Conditional:
     @cached_property
     def _excluded(self) -> Plan:
         others = [t.node for t in self.terms if not t.node.sources & self.latent_bits]
-        return self.plan([excluded(others, self.conditions)])
+        return self.plan([excluded([*others, *self._fragile.values()], self.conditions)])
 
     def coefficients(self, theta: Array) -> Array:
         """Return the family's coefficients."""
@@ -170,7 +187,13 @@ class Conditional:
 
     def table(self, theta: Array) -> Array:
         """Return all coefficients: the family's, and those that other forms have added."""
-        return side_by_side(self.plan(self.extraction.table.nodes)(*self.unpack(theta)), len(theta))
+        return side_by_side(self.plan(self.table_nodes)(*self.unpack(theta)), len(theta))
+
+    @property
+    def table_nodes(self) -> list[Node]:
+        """The nodes whose elements `table` returns."""
+        own = self.coefficient_nodes
+        return [*own, *self.extraction.table.nodes[len(own) :]]
 
     def not_finite(self) -> ValueError:
         """Return the error that says which variable makes the density infinite or NaN."""

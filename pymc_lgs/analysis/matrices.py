@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pytensor.scalar as ps
 
 from pymc_lgs.analysis.coefficients import broadcast_from
 from pymc_lgs.arrays import Array
@@ -24,9 +25,20 @@ def diagonal_of(matrices: Node) -> Node | None:
     """Return the diagonals of a stack of square matrices, or None if more may be filled."""
     if not _is_diagonal(_filled(matrices) if matrices.sources else constant(matrices)):
         return None
+    return diagonals(matrices)
+
+
+def diagonals(matrices: Node) -> Node:
+    """Return the diagonals of any stack of square matrices, computing nothing else if possible."""
     size = matrices.shape[-1]
     positions = np.add.outer(np.arange(0, matrices.size, size**2), (size + 1) * np.arange(size))
     return ops.reshape(_elements(matrices, positions.ravel()), matrices.shape[:-1])
+
+
+def has_positive_diagonal(matrices: Node) -> Node:
+    """Return whether each diagonal element is positive, or else zero whatever the inputs are."""
+    varying = np.diagonal(_filled(matrices), 0, -2, -1)
+    return ops.compare(ps.or_, ops.compare(ps.gt, diagonals(matrices), 0.0), ~varying)
 
 
 def _is_diagonal(values: Array) -> bool:

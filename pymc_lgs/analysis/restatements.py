@@ -12,7 +12,7 @@ from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
 
 from pymc_lgs.analysis.coordinates import Coordinates
-from pymc_lgs.analysis.matrices import diagonal_of
+from pymc_lgs.analysis.matrices import diagonal_of, has_positive_diagonal
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg
 from pymc_lgs.graph.evaluate import constant
@@ -43,7 +43,22 @@ def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
         spread = reshape(linalg.matmul(mixing, reshape(free, (*shape, 1))), shape)
     if scales is not None:
         spread = combine(ps.mul, scales, spread)
-    return Coordinates(free, combine(ps.add, mean, spread), _standard_normal(free))
+    return Coordinates(free, combine(ps.add, mean, spread), _bounded(_standard_normal(free), cov))
+
+
+def _bounded(density: Node, cov: Node) -> Node:
+    """End the support where PyMC does: at a negative diagonal, of a given factor too."""
+    given = _precision(cov) or _as_given(cov)
+    # A kernel's diagonal is costly to single out, and its factor is NaN where that is negative.
+    if not given.sources or (given is linalg.unpadded(cov) and _root(cov).scales is None):
+        return density
+    return checked(density, "posdef covariance", -np.inf, has_positive_diagonal(given))
+
+
+def _as_given(cov: Node) -> Node:
+    """Return the covariance, or its factor where that was given."""
+    core = linalg.unpadded(cov)
+    return core.inputs[0] if getattr(core.op, "from_chol", False) else core
 
 
 class _Root(NamedTuple):
@@ -55,18 +70,18 @@ class _Root(NamedTuple):
 
 def _root(cov: Node) -> _Root:
     """Keep what scales a covariance apart, so that no matrix changes with it."""
-    core = linalg.unpadded(cov)
-    from_chol = getattr(core.op, "from_chol", False)
-    given = core.inputs[0] if from_chol else core
+    given = _as_given(cov)
+    from_chol = given is not linalg.unpadded(cov)
     if (diagonal := diagonal_of(given)) is not None:
         if from_chol:
-            return _Root(diagonal if diagonal.sources else combine(ps.abs, diagonal), None)
+            return _Root(combine(ps.abs, diagonal), None)
         return _Root(combine(ps.sqrt, diagonal), None)
     if (multiple := linalg.as_multiple(given)) is None:
         return _Root(None, linalg.cholesky(cov))
     scalar, rest = multiple
     if from_chol:
-        return _Root(scalar, linalg.cholesky(linalg.matmul(rest, linalg.transpose(rest), True)))
+        mixing = linalg.cholesky(linalg.matmul(rest, linalg.transpose(rest), True))
+        return _Root(combine(ps.abs, scalar), mixing)
     return _Root(combine(ps.sqrt, scalar), linalg.cholesky(rest))
 
 
@@ -93,10 +108,14 @@ def restated_density(rv: Any, tracer: Tracer) -> Node | None:
     delta, cov = combine(ps.sub, tracer(rv), parameters[0]), parameters[1]
     if (precision := _precision(cov)) is None:
         scales, mixing = _root(cov)
-        return None if scales is None else _by_root(delta, scales, mixing)
+        return None if scales is None else _bounded(_by_root(delta, scales, mixing), cov)
     if (diagonal := diagonal_of(precision)) is not None:
-        return _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
-    return _by_precision(delta, *(linalg.as_multiple(precision) or (literal(1.0), precision)))
+        density = _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
+    else:
+        density = _by_precision(
+            delta, *(linalg.as_multiple(precision) or (literal(1.0), precision))
+        )
+    return _bounded(density, cov)
 
 
 def _by_root(delta: Node, scales: Node, mixing: Node | None) -> Node:

@@ -48,9 +48,9 @@ def _exact(outputs: Sequence[Node]) -> set[Node]:
 
 
 def _keeps_integers(node: Node) -> bool:
-    if node.dtype != FLOAT or isinstance(node.op, _COPIES):
-        return True
-    return bool(node.inputs) and node.op.name in _EXACT_ON_INTEGERS
+    return (
+        node.dtype != FLOAT or isinstance(node.op, _COPIES) or node.operation in _EXACT_ON_INTEGERS
+    )
 
 
 def _rule(exact: set[Node], node: Node, value: float) -> Rule:
@@ -68,9 +68,9 @@ def _rule(exact: set[Node], node: Node, value: float) -> Rule:
         failures = [(condition, False) for condition in inputs[1:] if op.otherwise == value]
         return [alike[0], *failures], lambda own, *failed: _any(own, *map(_anywhere, failed))
     if isinstance(op, ops.Reduce):
-        if (op.name, value) in (("sum", -np.inf), ("and", False), ("mul", 0), ("or", True)):
+        if (op.name, value) in (("sum", -np.inf), ("all", False), ("prod", 0), ("any", True)):
             return alike, partial(_along, node, ps.or_)
-        if (op.name, value) in (("and", True), ("or", False)):
+        if (op.name, value) in (("all", True), ("any", False)):
             return alike, partial(_along, node, ps.and_)
     elif op.name == "switch":
         grounds = [(inputs[0], True), alike[1], (inputs[0], False), alike[2]]

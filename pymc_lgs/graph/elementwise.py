@@ -120,12 +120,12 @@ def _simplified(name: str, first: Node, *others: Node) -> Node | None:
 
 def _sums_squares(node: Node) -> bool:
     node = _beneath(node, "sum", "reshape")
-    if node.size == 1 and node.op is not None and node.op.name == "matrix product":
+    if node.size == 1 and node.operation == "matrix product":
         return _beneath(node.inputs[0], "reshape") is _beneath(node.inputs[1], "reshape")
     return named(node, "sqr")
 
 
 def _beneath(node: Node, *operations: str) -> Node:
-    while node.op is not None and node.op.name in operations:
+    while node.operation in operations:
         node = node.inputs[0]
     return node

@@ -12,6 +12,7 @@ from pytensor.gradient import NullTypeGradError
 from scipy import sparse
 
 from pymc_lgs.graph import linalg, ops
+from pymc_lgs.graph.determinant import LogSize
 from pymc_lgs.graph.elementwise import Elementwise, elementwise
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered
 from pymc_lgs.graph.symbolic import restate
@@ -142,6 +143,12 @@ def _(op: ops.Reduce, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
 def _(op: ops.CumSum, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
     flip = partial(ops.move, partial(np.flip, axis=op.axis))
     return [(node.inputs[0], flip(Node(op, [flip(adjoint)], node.shape)))]
+
+
+@_pull_back.register
+def _(op: LogSize, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
+    [matrices], weight = node.inputs, ops.reshape(adjoint, (*node.shape, 1, 1))
+    return [(matrices, ops.combine(ps.mul, weight, linalg.transpose(linalg.inverse(matrices))))]
 
 
 @_pull_back.register

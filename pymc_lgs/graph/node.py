@@ -86,6 +86,11 @@ class Node:
         """The number of axes."""
         return len(self.shape)
 
+    @property
+    def operation(self) -> str | None:
+        """The name of the operation. An input has none: its name is the user's, and may be any."""
+        return self.op.name if self.inputs else None
+
 
 def literal(value: Any) -> Node:
     """Return a constant. Floats are widened, so that everything is computed in float64."""

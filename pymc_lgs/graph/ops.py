@@ -18,6 +18,15 @@ from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, 
 from pymc_lgs.indices import counting
 
 _SHORT_AXIS = 6
+# Rules go by name, so a reduction must not share one with the elementwise operation in it.
+_REDUCTIONS = {
+    "add": "sum",
+    "mul": "prod",
+    "and": "all",
+    "or": "any",
+    "maximum": "max",
+    "minimum": "min",
+}
 
 
 @dataclass(eq=False)
@@ -128,7 +137,8 @@ class Reduce(Op):
     any_leading_axes = True
 
     def __post_init__(self) -> None:
-        self.name = "sum" if self.scalar == ps.add else type(self.scalar).__name__.lower()
+        name = type(self.scalar).__name__.lower()
+        self.name = _REDUCTIONS.get(name, f"a reduction by {name}")
 
     def run(self, value: Array) -> Array:
         """Reduce each member."""
@@ -140,8 +150,7 @@ class Reduce(Op):
 
     def symbolic(self, variable: Any) -> Any:
         """Reduce."""
-        names = {"mul": "prod", "and": "all", "or": "any", "maximum": "max", "minimum": "min"}
-        return getattr(pt, names.get(self.name, self.name))(variable, axis=self.axes)
+        return getattr(pt, self.name)(variable, axis=self.axes)
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.linalg.summary import Det
 from pytensor.tensor.math import Dot
 from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.subtensor import Subtensor
@@ -22,6 +23,7 @@ from scipy import sparse
 from scipy.linalg import block_diag
 
 from pymc_lgs.graph import internals, linalg, ops
+from pymc_lgs.graph.determinant import determinant
 from pymc_lgs.graph.elementwise import cast
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, literal, widened
@@ -30,7 +32,7 @@ from pymc_lgs.graph.vectorize import vectorize
 
 type Nodes = list[Node]
 
-_ON_STACKS = (Dot, Cholesky, MatrixInverse, Solve, SolveTriangular, CholeskySolve)
+_ON_STACKS = (Det, Dot, Cholesky, MatrixInverse, Solve, SolveTriangular, CholeskySolve)
 
 
 @translate.register
@@ -79,6 +81,11 @@ def _(op: Cholesky, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
 @translate.register
 def _(op: MatrixInverse, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     return [linalg.inverse(inputs[0])]
+
+
+@translate.register
+def _(op: Det, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
+    return [determinant(inputs[0])]
 
 
 @translate.register(Solve | SolveTriangular | CholeskySolve)

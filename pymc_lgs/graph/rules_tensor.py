@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pymc.logprob.mixture import IfElse  # its home in PyTensor differs between versions
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.raise_op import CheckAndRaise
@@ -17,7 +18,9 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.errors import quoted
 from pymc_lgs.graph import linalg, ops
+from pymc_lgs.graph.distances import expanded_distances
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, literal, widened
@@ -45,7 +48,35 @@ def _(op: Elemwise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
         return [ops.broadcast(inputs[1], np.broadcast_shapes(*(n.shape for n in inputs)))]
     if len(apply.outputs) > 1:
         return opaque(apply, inputs)
+    if len({node.shape for node in inputs}) > 1:
+        _require_declared_broadcast(apply, inputs, tracer)
+    if isinstance(op.scalar_op, ps.Clip) and (found := expanded_distances(apply.outputs[0])):
+        columns = np.broadcast_shapes(*(tracer(pt.as_tensor(x)).shape[1:] for x in found))
+        return [tracer(found.exact(*columns))]
+    if isinstance(op.scalar_op, ps.Switch) and (taken := _only_branch(*inputs)):
+        shape = np.broadcast_shapes(*(node.shape for node in inputs))
+        return [ops.broadcast(cast(taken, _dtype(apply)), shape)]
     return [stabilised(elementwise(op.scalar_op, *inputs, dtype=_dtype(apply)))]
+
+
+def _only_branch(condition: Node, yes: Node, no: Node) -> Node | None:
+    """Return the branch that is always taken, so that no check in the other one counts."""
+    if condition.sources or not (yes.sources or no.sources):
+        return None
+    return yes if constant(condition).all() else None if constant(condition).any() else no
+
+
+def _require_declared_broadcast(apply: Any, inputs: Nodes, tracer: Tracer) -> None:
+    """Refuse, as PyTensor does, to repeat data whose length merely happens to be one."""
+    shape = np.broadcast_shapes(*(node.shape for node in inputs))
+    for variable, node in zip(apply.inputs, inputs):
+        for declared, actual, needed in zip(variable.type.shape, node.shape, shape):
+            repeats = declared is None and actual == 1 and needed > 1
+            if repeats and (short := tracer.data_of_length_one(variable)):
+                raise ValueError(
+                    f"the data {quoted(short)} has length 1 where {needed} values are needed, and "
+                    "PyMC does not broadcast `pm.Data`; give it the full length, or use a scalar"
+                )
 
 
 @translate.register
@@ -122,8 +153,7 @@ def _(op: CheckAndRaise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     conditions = []
     while pending:
         node = pending.pop()
-        conjunction = isinstance(node.op, ops.Reduce) and node.op.name == "and"
-        if conjunction or _is_stack(node) or isinstance(node.op, ops.Reshape):
+        if node.operation == "all" or _is_stack(node) or isinstance(node.op, ops.Reshape):
             pending.extend(node.inputs)
         else:
             conditions.append(node)

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Eye, Nonzero, Split
 from pytensor.tensor.extra_ops import Repeat, Unique
 from pytensor.tensor.shape import Reshape
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import constant
@@ -83,6 +85,14 @@ class Tracer:
         inner = Tracer(self)
         inner.nodes.update(arguments)
         return [inner(output) for output in outputs]
+
+    def data_of_length_one(self, variable: Any) -> list[str]:
+        """Name the shared data that a variable is computed from, where an axis has length 1."""
+        outer = self._outermost
+        arguments = {self.nodes.get(v) for v in ancestors([variable]) if v.owner is None}
+        roots = [variable] if self.nodes is outer else [v for v in outer if outer[v] in arguments]
+        shared = [v for v in ancestors(roots) if isinstance(v, TensorSharedVariable) and v in outer]
+        return [v.name for v in shared if (None, 1) in zip(v.type.shape, outer[v].shape)]
 
 
 def nothing() -> Node:

@@ -1,13 +1,16 @@
 """From draws of a problem's unknowns to draws of the model's named variables."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
 import pytensor
+from pymc.pytensorf import collect_default_updates
 from pytensor.compile.mode import Mode
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
 from pymc_lgs.analysis.conditional import Conditional, side_by_side, unpacked
@@ -67,9 +70,7 @@ class Recorder:
         )
         self._values = {name: np.empty((count, *n.shape), n.dtype) for name, n in nodes.items()}
         self._forms = forms = conditional.recovered
-        self._table = (
-            list(conditional.extraction.table.nodes) if conditional.extraction.implied else []
-        )
+        self._table = conditional.table_nodes if conditional.extraction.implied else []
 
         def mixed(node: Node) -> bool:
             return bool(node.sources & conditional.latent_bits)
@@ -145,15 +146,21 @@ def _computed_by_pymc(
     # The data is given as it was traced, because the model may have changed since.
     data = [*model.observed_RVs, *(v for v in ancestors(outputs) if is_shared_array(v))]
     fixed = [constant(traced.tracer(v)).astype(v.dtype) for v in data]
+    free = [values[rv.name].astype(rv.dtype, copy=False) for rv in model.free_RVs]
+    # A `.dist()` draws from a new generator. Its seed follows from the draws, and so from theirs.
+    rng = np.random.default_rng([zlib.crc32(np.ascontiguousarray(x)) for x in free])
+    used = [v for v in ancestors(outputs) if v.owner is None and isinstance(v.type, RandomType)]
+    generators = {v: pytensor.shared(own) for v, own in zip(used, rng.spawn(len(used)))}
     with pytensor.config.change_flags(cxx=""):
         blanks = {v: v.type() for v in (*model.free_RVs, *data)}
+        outputs = clone_replace(outputs, blanks | generators)
         function = pytensor.function(
             list(blanks.values()),
-            clone_replace(outputs, blanks),
+            outputs,
+            updates=collect_default_updates(outputs),
             mode=Mode(linker="py", optimizer=None),
             on_unused_input="ignore",
         )
-    free = [values[rv.name].astype(rv.dtype, copy=False) for rv in model.free_RVs]
     shape = free[0].shape[:2]
     computed = [function(*(x[(*at, ...)] for x in free), *fixed) for at in np.ndindex(shape)]
     return {

@@ -46,7 +46,10 @@ DECLARED = {
 UNDECLARED = {
     "an overflow": (potential(lambda x: -pt.exp(x)), 800),
     "an infinite density": (potential(pt.exp), 800),
-    "a rounded probability": (lambda x, z: pm.Bernoulli("k", pt.tanh(x), observed=0), 30),
+    "a rounded probability": (
+        lambda x, z: pm.Bernoulli("k", x / (1 + x * x) ** 0.5, observed=0),
+        2.0**40,
+    ),
     "a scale that underflows": (scale(pt.exp), -800),
     "the root of a negative number": (scale(pt.sqrt), -1),
 }

@@ -5,17 +5,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance, Stationary
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import value_of
+from pymc_lgs.graph.distances import Distances
 from pymc_lgs.systems.inputs import is_symbolic, require_finite
-
-# With more input dimensions than this, one matrix product beats a pass for each.
-_MOST_DIFFERENCES = 8
 
 
 def with_exact_distances(part: Any) -> Any:
@@ -35,15 +32,7 @@ def with_exact_distances(part: Any) -> Any:
 
 
 def _square_distances(kernel: Stationary, X: Any, Xs: Any) -> Any:
-    Xs = X if Xs is None else Xs
-    if kernel.n_dims > _MOST_DIFFERENCES:
-        centre = X.mean(axis=0)
-        return kernel.square_dist(X - centre, Xs - centre)
-    rates = np.ones(kernel.n_dims) / kernel.ls
-    first, *others = (
-        pt.square((X[:, k, None] - Xs[None, :, k]) * rates[k]) for k in range(kernel.n_dims)
-    )
-    return sum(others, first)
+    return Distances(X, X if Xs is None else Xs, 1.0 / kernel.ls).exact(kernel.n_dims)
 
 
 def is_random(variable: Any) -> bool:
