@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
-from pymc.distributions.transforms import CholeskyCovPacked, CircularTransform, ZeroSumTransform
+from pymc.distributions.transforms import CholeskyCovPacked, ZeroSumTransform
 from scipy import sparse
 
 from pymc_lgs.graph.node import Node, Shape, literal
@@ -49,9 +49,16 @@ def _tree_edges(nodes: int) -> sparse.coo_array:
     return sparse.coo_array((np.repeat([1.0, -1.0], nodes - 1), places), (nodes, nodes - 1))
 
 
+def steps(transform: Any) -> list[Any]:
+    """Return the transforms that a chain applies in turn, from the value to its coordinates."""
+    if not hasattr(transform, "transform_list"):
+        return [transform]
+    return [step for part in transform.transform_list for step in steps(part)]
+
+
 def is_circular(transform: Any) -> bool:
     """Whether a transform reads its coordinates as angles."""
-    return isinstance(getattr(transform, "transform_list", [transform])[-1], CircularTransform)
+    return getattr(steps(transform)[-1], "name", None) == "circular"
 
 
 def is_packed_factor(transform: Any, shape: Shape) -> bool:

@@ -79,6 +79,17 @@ def log_densities(
     return tracer.call(logps, arguments | dict(zip(values, at or map(tracer, rvs))))
 
 
+def draws_in(rv: Any, tracer: Tracer) -> list[Any]:
+    """Return a variable and the draws that its distribution is made of, such as a walk's steps."""
+    return ordered([rv], lambda v: [x for x in v.owner.inputs if _is_unnamed_draw(x, tracer)])
+
+
+def _is_unnamed_draw(variable: Any, tracer: Tracer) -> bool:
+    # The point mass in a zero-inflated mixture is a draw too, though it has no generator.
+    point_mass = variable.owner and isinstance(variable.owner.op, DiracDeltaRV)
+    return (bool(point_mass) and variable.name is None) or bool(tracer(variable).sources & RANDOM)
+
+
 def _is_plain(op: Any) -> bool:
     return isinstance(op, RandomVariable) and _is_built_in(op) and not _reads_constants(op)
 
@@ -114,10 +125,7 @@ def _isolated(rvs: Sequence[Any], tracer: Tracer) -> _Derivation:
     """Derive from copies of the variables and of the draws in them, such as a walk's steps."""
 
     def inside(variable: Any) -> bool:
-        # The point mass in a zero-inflated mixture is a draw too, though it has no generator.
-        point_mass = variable.owner and isinstance(variable.owner.op, DiracDeltaRV)
-        unnamed_mass = bool(point_mass) and variable.name is None
-        return variable in rvs or unnamed_mass or bool(tracer(variable).sources & RANDOM)
+        return variable in rvs or _is_unnamed_draw(variable, tracer)
 
     copies: dict[Any, Any] = {}
     blanks, settings, reusable = {}, {}, True

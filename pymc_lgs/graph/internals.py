@@ -5,8 +5,13 @@
 
 from typing import Any
 
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.mixture import MixtureRV
+from pymc.distributions.transforms import _default_transform
+from pymc.logprob.abstract import _logprob
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.op import RandomVariable
 
 
 def printed_name(op: Any) -> str:
@@ -34,6 +39,37 @@ def is_covariance_from_chol(product: Any) -> bool:
         and right.owner.op.is_matrix_transpose
         and right.owner.inputs[0] is left
     )
+
+
+def has_users_density(op: Any) -> bool:
+    """Whether a distribution's density is a user's function, which PyMC did not derive."""
+    if isinstance(op, CustomDistRV | CustomSymbolicDistRV):
+        return type(op) in _logprob.registry
+    is_foreign = not type(op).__module__.startswith(("pytensor.", "pymc."))
+    return is_foreign and type(op) in _logprob.registry
+
+
+def _default(rv: Any) -> Any:
+    op = getattr(rv.owner.op, "core_op", rv.owner.op)
+    # PyMC would warn about a mixture, and reads the inputs of the others as plain tensors.
+    readable = op is rv.owner.op or isinstance(op, RandomVariable)
+    return _default_transform(op, rv) if readable and not isinstance(op, MixtureRV) else None
+
+
+def default_transform_name(rv: Any) -> str | None:
+    """Return the name of the transform that PyMC gives a distribution, if it gives one."""
+    return getattr(_default(rv), "name", None)
+
+
+def is_default_transform(transform: Any, rv: Any) -> bool:
+    """Whether a transform is known to be the one that covers a distribution's support."""
+    if isinstance(rv.owner.op, MixtureRV):
+        return all(is_default_transform(transform, part) for part in rv.owner.inputs[2:])
+    if (default := _default(rv)) is None or not type(transform).__module__.startswith("pymc."):
+        return False
+    # An interval's bounds are a closure, which is made anew each time from the same code.
+    ours, theirs = (getattr(getattr(t, "args_fn", 0), "__code__", 0) for t in (transform, default))
+    return transform.name == default.name and ours is theirs
 
 
 def is_zero_sum_check(variable: Any) -> bool:

@@ -63,7 +63,9 @@ def _only_branch(condition: Node, yes: Node, no: Node) -> Node | None:
     """Return the branch that is always taken, so that no check in the other one counts."""
     if condition.sources or not (yes.sources or no.sources):
         return None
-    return yes if constant(condition).all() else None if constant(condition).any() else no
+    taken = yes if constant(condition).all() else None if constant(condition).any() else no
+    # Data off the support stays beside its latents, where it is found and named.
+    return taken if taken is None or taken.sources or np.isfinite(constant(taken)).all() else None
 
 
 def _require_declared_broadcast(apply: Any, inputs: Nodes, tracer: Tracer) -> None:

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import root_model
 from pymc_lgs.arrays import Seed
-from pymc_lgs.errors import NotConjugateError
+from pymc_lgs.errors import NotConjugateError, UnidentifiedError, quoted
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.inference.prior_mass import log_prior_mass
+from pymc_lgs.inference.prior_mass import improper_prior, log_prior_mass, unsolved_prior
 from pymc_lgs.process import public
 from pymc_lgs.samplers.independence import integrate
 from pymc_lgs.samplers.target import SamplerFailed
@@ -45,19 +46,39 @@ def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
     Raises
     ------
     ValueError
-        If a prior is improper.
+        If a prior is improper, or is continuous and has a point mass.
     NotConjugateError
         If the remaining variables cannot be integrated with an error that can be trusted.
     """
     analysis, traced = examine(root_model(pymc_model(model)))
     if traced is None:
         raise analysis.refusal("The evidence of this model cannot be computed.")
+    require_icar_factors(traced)
+    require_no_point_masses(traced)
     conditional = Conditional(traced, analysis.gaussian)
     if analysis.kind == "exact":
         return Evidence(Posterior(conditional).log_evidence, 0.0)
 
-    mass, count = log_prior_mass(conditional, conditional.start), len(conditional.start)
+    mass, doubt = log_prior_mass(conditional, conditional.start), 0.0
     rng = np.random.default_rng(random_seed)
+    if (prior := unsolved_prior(conditional)) is not None:
+        try:
+            unsolved, doubt = _integral(prior, rng)
+        except UnidentifiedError:
+            raise improper_prior(list(prior.traced.variables)) from None
+        except NotConjugateError as failure:
+            raise NotConjugateError(
+                f"The prior of {quoted(prior.traced.variables)} must be normalised, because of a "
+                f"transform or a density of its own. {failure}"
+            ) from None
+        mass += unsolved
+    integral, error = _integral(conditional, rng)
+    return Evidence(integral - mass, float(np.hypot(error, doubt)))
+
+
+def _integral(conditional: Conditional, rng: np.random.Generator) -> tuple[float, float]:
+    """Return the log integral of a density over all its variables, and the standard error."""
+    count = len(conditional.start)
     try:
         if count > _MOST_HYPERPARAMETERS:
             raise SamplerFailed(f"the limit is {_MOST_HYPERPARAMETERS}")
@@ -70,4 +91,4 @@ def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
             f"The {count} coordinates of this model that are not Gaussian could not be integrated "
             f"reliably: {failure}. Compare models by `lgs.loo` instead."
         ) from None
-    return Evidence(integral - mass, error)
+    return integral, error

@@ -10,6 +10,7 @@ import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
 
 from pymc_lgs.analysis.conditional import Conditional, side_by_side, total
+from pymc_lgs.analysis.omissions import require_icar_factors
 from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import TracedModel, Variable, root_model
 from pymc_lgs.arrays import Array, Seed
@@ -88,6 +89,7 @@ def split(model: Any) -> Conditional:
     analysis, traced = examine(root_model(model))
     if traced is None or not analysis.gaussian:
         raise analysis.refusal("No variable of this model can be integrated exactly.")
+    require_icar_factors(traced)
     return Conditional(traced, analysis.gaussian)
 
 

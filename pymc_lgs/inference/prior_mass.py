@@ -1,75 +1,135 @@
-"""What separates a model's normaliser from its evidence: priors that do not integrate to one."""
+"""What separates a model's normaliser from its evidence: priors that do not integrate to one.
+
+The prior is the product of the free variables' densities, on the values that their transforms
+reach and their checks allow. Potentials count as part of the likelihood, as for `pm.sample_smc`.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from math import lgamma
 
 import numpy as np
-from pymc.distributions.continuous import FlatRV, HalfFlatRV
-from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.multivariate import CARRV, ICARRV
+from pymc.distributions.multivariate import ICARRV
 
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.degree import Degrees
-from pymc_lgs.analysis.traced_model import TracedModel, Variable
+from pymc_lgs.analysis.priors import is_improper, is_normalised, is_sorted_sample, parameter_checks
+from pymc_lgs.analysis.traced_model import Term, TracedModel, Variable
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError, quoted
-from pymc_lgs.graph.node import ordered
-from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
 from pymc_lgs.solvers.choose import solve
 
-_MAY_LACK_A_CONSTANT = (CARRV, ICARRV, CustomDistRV, CustomSymbolicDistRV)
+_PROBES, _REACH = 64, 8.0
 
 
 def log_prior_mass(conditional: Conditional, theta: Array) -> float:
     """Return the log integral of the prior, given any point `theta` of positive density.
 
-    Potentials count as part of the likelihood, as they do for `pm.sample_smc`.
+    The part that `unsolved_prior` returns is left out.
     """
     traced = conditional.traced
-    if flat := [name for name, v in traced.variables.items() if _is_flat(v, traced)]:
-        raise _improper(flat)
+    if improper := [name for name, v in traced.variables.items() if is_improper(v, traced)]:
+        raise improper_prior(improper)
     known = dict(
         zip((v.rv.name for v in conditional.hyperparameters), conditional.unpack(theta[None]))
     )
-    return sum(
-        log_mass(traced, name, known)
-        for name, variable in traced.variables.items()
-        if isinstance(variable.rv.owner.op, _MAY_LACK_A_CONSTANT)
-    )
+    unsolved, mass = _unsolved(traced, _failing_checks(conditional)), 0.0
+    for name, variable in traced.variables.items():
+        if name in unsolved or is_normalised(variable, traced):
+            continue
+        if is_sorted_sample(variable, traced):
+            length = variable.value.shape[-1]
+            mass -= variable.value.size // length * lgamma(length + 1)
+        else:
+            mass += log_mass(traced, name, known)
+    return mass
 
 
-def _improper(names: list[str]) -> ValueError:
+def unsolved_prior(conditional: Conditional) -> Conditional | None:
+    """Return the priors whose mass has no closed form, with their ancestors', as a model."""
+    checks = _failing_checks(conditional)
+    if not (names := _unsolved(conditional.traced, checks)):
+        return None
+    part = copy(conditional.traced)
+    part.variables = {name: v for name, v in part.variables.items() if name in names}
+    part.terms = list(dict.fromkeys(t for n in part.variables for t in _own_terms(part, n)))
+    if checks:
+        part.terms.append(Term(names[-1], "prior", ops.checked(literal(0.0), "", -np.inf, *checks)))
+    return Conditional(part, [name for name in conditional.gaussian if name in names])
+
+
+def improper_prior(names: Sequence[str]) -> ValueError:
+    """Return the error for priors that have no finite integral."""
     return ValueError(
         f"The prior of {quoted(names)} is improper, so the model has no evidence. "
         "Give it a proper prior, or use `log_normalizer` to compare models that share it."
     )
 
 
-def _is_flat(variable: Variable, traced: TracedModel) -> bool:
-    """Look into unregistered draws too: a walk may start from a flat distribution."""
-    parts = ordered(
-        [variable.rv],
-        lambda v: [i for i in v.owner.inputs if traced.tracer(i).sources & RANDOM],
-    )
-    ops = [getattr(v.owner.op, "core_op", v.owner.op) for v in parts]
-    return any(isinstance(op, FlatRV | HalfFlatRV) for op in ops)
+def _failing_checks(conditional: Conditional) -> list[Node]:
+    """Return the priors' checks that a parent can fail, as a Normal does that serves as a scale."""
+    variables = conditional.traced.variables
+    priors = [t for t in conditional.terms if t.role == "prior" and t.name in variables]
+    if not (checks := [c for t in priors for c in parameter_checks(t.node, variables[t.name])]):
+        return []
+    start = conditional.start
+    spread = np.random.default_rng(0).uniform(-_REACH, _REACH, (_PROBES, len(start)))
+    holds = conditional.plan(checks)(*conditional.unpack(start + spread * np.fmax(1, abs(start))))
+    return [check for check, batch in zip(checks, holds) if not batch.all()]
+
+
+def _unsolved(traced: TracedModel, checks: Sequence[Node]) -> list[str]:
+    def read_by(nodes: Sequence[Node]) -> list[str]:
+        sources = Node(None, nodes, ()).sources
+        return [name for name, v in traced.variables.items() if v.input.sources & sources]
+
+    def parents(name: str) -> list[str]:
+        return read_by([term.node for term in _own_terms(traced, name)])
+
+    def has_closed_form(name: str, variable: Variable) -> bool:
+        plain = is_normalised(variable, traced) or is_sorted_sample(variable, traced)
+        return plain or _is_gaussian(traced, name)
+
+    cut = [name for name, v in traced.variables.items() if not has_closed_form(name, v)]
+    return ordered([*cut, *read_by(checks)], parents)
+
+
+def _own_terms(traced: TracedModel, name: str) -> list[Term]:
+    """Return a variable's terms, with the Potentials that normalise an ICAR."""
+    apply = traced.variables[name].rv.owner
+    scale = traced.tracer(apply.inputs[3]).sources if isinstance(apply.op, ICARRV) else 0
+    return [
+        term
+        for term in traced.terms
+        if term.name == name
+        or (term.role == "potential" and term.node.sources and not term.node.sources & ~scale)
+    ]
+
+
+def _is_gaussian(traced: TracedModel, name: str) -> bool:
+    free = traced.variables[name].input
+    degrees = Degrees(free.sources)
+    faults = (degrees.faults(term.node, 2) for term in _own_terms(traced, name))
+    return free.dtype == FLOAT and not traced.variables[name].is_periodic and not any(faults)
 
 
 def log_mass(traced: TracedModel, name: str, known: dict[str, Array]) -> float:
-    """Integrate one prior over its own variable, at two values of the variables above it."""
-    terms = [term for term in traced.terms if term.name == name]
-    degrees = Degrees(traced.variables[name].input.sources)
-    if any(degrees.faults(term.node, 2) for term in terms):
-        return 0.0  # a user's own density that is not Gaussian is taken to be normalised
-    own = Conditional(traced, [name], terms)
+    """Integrate a Gaussian density over its variable, at two values of the variables above it."""
+    own = Conditional(traced, [name], _own_terms(traced, name))
     values = [known.get(v.rv.name, np.zeros(v.input.size)).ravel() for v in own.hyperparameters]
     theta = np.concatenate([[], *values])
-    rests, coefficients = own.evaluate(np.stack([theta, theta + 1e-3 * ~own.discrete]))
+    # Unequal steps, so that a ratio of two parameters changes too.
+    steps = 1e-3 * (2 + np.cos(np.arange(len(theta)))) * ~own.discrete
+    rests, coefficients = own.evaluate(np.stack([theta, theta - np.copysign(steps, theta)]))
     try:
         masses = [solve(own.family.at(c)).log_normalizer + r for r, c in zip(rests, coefficients)]
     except UnidentifiedError:
-        raise _improper([name]) from None
-    if abs(masses[1] - masses[0]) > 1e-7 + 1e-12 * abs(masses[0]):
+        raise improper_prior([name]) from None
+    if not abs(masses[1] - masses[0]) <= 1e-7 + 1e-12 * abs(masses[0]):
         raise ValueError(
-            f"The density of '{name}' leaves out a factor that depends on its parameters, as "
-            "ICAR's does with a random `sigma`, so the model has no evidence. "
-            "Give it a fixed scale and multiply it by the random one."
+            f"The density of '{name}' leaves out a factor that depends on its parameters, so the "
+            "model has no evidence. Give it a fixed scale and multiply it by the random one."
         )
     return float(masses[0])

@@ -8,6 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_lgs.analysis.conditional import Conditional
+from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.report import examine
 from pymc_lgs.analysis.traced_model import root_model
 from pymc_lgs.arrays import Seed
@@ -100,6 +101,8 @@ def _integrated(
     analysis, traced = examine(model)
     if traced is None or not traced.variables:
         return None
+    require_icar_factors(traced)
+    require_no_point_masses(traced)
     if analysis.kind == "exact":
         exact = Posterior(Conditional(traced, analysis.gaussian))
         return exact.sample(settings["draws"], settings["chains"], rng, names)

@@ -32,3 +32,24 @@ def test_only_the_zero_sum_check_is_recognised():
 
     assert checks(pm.ZeroSumNormal.dist(shape=3)) == 1
     assert checks(pm.Normal.dist(shape=3)) == 0
+
+
+def test_a_users_density_is_told_from_a_derived_one():
+    def draw(size):
+        return pm.Normal.dist(size=size).exp()
+
+    own = [pm.CustomDist.dist(logp=pt.neg), pm.CustomDist.dist(dist=draw, logp=pt.neg)]
+    derived = [pm.CustomDist.dist(dist=draw), pm.Normal.dist(), pm.Weibull.dist(1, 1)]
+    assert all(internals.has_users_density(rv.owner.op) for rv in own)
+    assert not any(internals.has_users_density(rv.owner.op) for rv in derived)
+
+
+def test_default_transforms_are_recognised():
+    with pm.Model() as model:
+        pm.HalfNormal("log")
+        pm.Uniform("interval", 0, 2)
+        pm.Truncated("truncated", pm.Gamma.dist(2, 1), upper=3)
+        pm.Mixture("mixture", [0.5, 0.5], [pm.HalfNormal.dist(), pm.Exponential.dist(1)])
+        cut = pm.Uniform("cut", 0, 2, default_transform=pm.distributions.transforms.Interval(0, 1))
+    for rv, transform in model.rvs_to_transforms.items():
+        assert internals.is_default_transform(transform, rv) == (rv is not cut)
