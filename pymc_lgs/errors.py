@@ -12,7 +12,7 @@ class UnidentifiedError(ValueError):
 
 
 class TooLargeError(MemoryError):
-    """The request would not fit in memory. It is refused before anything is allocated."""
+    """The request would not fit in memory. The message gives the size and the alternative."""
 
 
 def quoted(names: Iterable[str], most: int = 8) -> str:

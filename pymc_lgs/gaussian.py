@@ -83,7 +83,7 @@ class Gaussian(ABC):
 
     @abstractmethod
     def _covariance(self) -> Array:
-        """Return the dense covariance."""
+        """Return the dense covariance, in an array of its own."""
 
     @abstractmethod
     def _deviations(self, count: int, rng: np.random.Generator) -> Array:
@@ -102,24 +102,30 @@ class Gaussian(ABC):
     @cached_property
     def cov(self) -> Array:
         """The covariance of the elements in C order."""
-        size = self._mean.size
-        require_memory(
-            2 * size**2,
-            f"The covariance of {size:,} elements",
-            "Use `.sd`, or take the covariance of a smaller variable.",
-        )
+        self._require_matrices(2, "covariance")
         return self._covariance()
 
     @cached_property
     def precision(self) -> Array:
         """The inverse of `cov`. A singular distribution has none, and raises a ValueError."""
+        root = self._root
+        self._require_matrices(2, "precision")
         with blas.threads_for(self._mean.size**3):
-            return linalg.cho_solve((self._root, True), np.eye(self._mean.size))
+            return linalg.cho_solve((root, True), np.eye(self._mean.size))
+
+    def _require_matrices(self, count: int, what: str) -> None:
+        require_memory(
+            count * self._mean.size**2,
+            f"The {what} of {self._mean.size:,} elements",
+            "Use `.sd`, or take a smaller variable.",
+        )
 
     def _cholesky(self) -> Array | None:
         """Return the lower Cholesky factor of `cov`, or None if rounding hides it."""
-        root, failed = linalg.lapack.dpotrf(self.cov, lower=True)
-        return None if failed or (np.diag(root) ** 2 < 1e-10 * np.diag(self.cov)).any() else root
+        cov = self.cov
+        self._require_matrices(1, "Cholesky factor")
+        root, failed = linalg.lapack.dpotrf(cov, lower=True)
+        return None if failed or (np.diag(root) ** 2 < 1e-10 * np.diag(cov)).any() else root
 
     @cached_property
     def _root(self) -> Array:
@@ -266,7 +272,9 @@ class NoisyGaussian(Gaussian):
         return self._signal._variances() + np.pad(self._noise._variances(), self._padding)
 
     def _covariance(self) -> Array:
-        return self._signal._covariance() + np.pad(self._noise._covariance(), self._padding)
+        cov, first = self._signal._covariance(), self._padding[0]
+        cov[first:, first:] += self._noise._covariance()
+        return cov
 
     def _deviations(self, count: int, rng: np.random.Generator) -> Array:
         noise = np.pad(self._noise._deviations(count, rng), ((0, 0), self._padding))

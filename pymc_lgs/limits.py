@@ -10,6 +10,12 @@ from pymc_lgs.errors import TooLargeError
 COPIED_ELEMENTS = 2**20
 """Users' arrays up to this size are copied. Larger ones are held by reference."""
 
+SMALLER_MATRIX = "Use fewer rows, or a form without the dense matrix, such as `pm.gp.HSGP`."
+"""The alternative to a model whose own arrays do not fit."""
+
+# Asking what is free takes as long as filling a megabyte or two.
+_UNCHECKED_BYTES = 2**25
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -23,7 +29,7 @@ _CGROUP_FILES = {
 def available_bytes() -> int:
     """Return the memory that this process may still take.
 
-    It is the least that the machine, the limit on address space and any control group allow.
+    It is the least that the machine, the process's own limits and any control group allow.
     """
     import psutil
 
@@ -31,9 +37,11 @@ def available_bytes() -> int:
     if sys.platform != "win32":
         import resource
 
-        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if limit != resource.RLIM_INFINITY:
-            room.append(limit - psutil.Process().memory_info().vms)
+        used = psutil.Process().memory_info()._asdict()
+        for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+            limit = resource.getrlimit(kind)[0]
+            if limit != resource.RLIM_INFINITY and field in used:
+                room.append(limit - used[field])
     return max(min(room), 0)
 
 
@@ -57,6 +65,12 @@ def _cgroup_room() -> Iterator[int]:
                 yield limit - usage + int(counts.get(cache, 0))
 
 
+def fits(floats: float) -> bool:
+    """Say whether so many float64 numbers fit in memory."""
+    needed = 8 * float(floats)
+    return needed <= _UNCHECKED_BYTES or needed <= available_bytes()
+
+
 def require_memory(floats: float, what: str, instead: str, available: int | None = None) -> None:
     """Raise `TooLargeError` unless `floats` float64 numbers fit in memory.
 
@@ -71,13 +85,12 @@ def require_memory(floats: float, what: str, instead: str, available: int | None
     available : int, optional
         The result of `available_bytes`, if the caller has already acted on it.
     """
-    needed = 8 * float(floats)
     if available is None:
-        if needed <= 2**27:
+        if fits(floats):
             return
         available = available_bytes()
+    needed = 8 * float(floats)
     if needed > available:
-        raise TooLargeError(
-            f"{what} needs {needed / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB are available. "
-            f"{instead}"
-        )
+        digits = 1 if needed - available > 1e8 else 3
+        sizes = [f"{size / 1e9:,.{digits}f} GB" for size in (needed, available)]
+        raise TooLargeError(f"{what} needs {sizes[0]}, and {sizes[1]} are available. {instead}")

@@ -13,6 +13,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from pymc_lgs.errors import TooLargeError
+
 # The flags that PyTensor changes while it builds or compiles a graph, and how to tell that it has.
 _TEMPORARY: dict[str, Callable[[Any], bool]] = {
     "cxx": lambda value: value == "",
@@ -74,6 +76,7 @@ def public[T: Callable[..., Any]](target: T) -> T:
 
     It runs with NumPy's floating-point errors ignored, whatever the user has set, and so do its
     worker threads: densities overflow and underflow by design, and results are checked for it.
+    An allocation that fails raises `TooLargeError`, as one that is foreseen does.
     """
     if isinstance(target, type):
         _mark_members(target)
@@ -87,6 +90,10 @@ def public[T: Callable[..., Any]](target: T) -> T:
         try:
             with _calls, np.errstate(all="ignore"):
                 return target(*args, **kwargs)
+        except TooLargeError:
+            raise
+        except MemoryError as error:  # many small arrays, each too small to be checked
+            raise TooLargeError(f"The memory ran out. {error}") from error
         finally:
             _inside.reset(token)
 

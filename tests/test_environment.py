@@ -36,14 +36,18 @@ def test_threads_give_what_one_thread_gives():
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is on Linux's address space")
 def test_a_memory_cap_gives_a_refusal():
     script = """
-import resource, psutil, pymc as pm, pytest, pymc_lgs as lgs
+import resource, numpy as np, psutil, pymc as pm, pytest, pymc_lgs as lgs
+with pm.Model() as gp:
+    process = pm.gp.Marginal(cov_func=pm.gp.cov.Matern52(6, pm.Gamma("ls", 4, 2)))
+    X = np.random.default_rng(0).uniform(0, 10, (20_000, 6))
+    process.marginal_likelihood("y", X, np.zeros(20_000), pm.HalfNormal("s"))
 with pm.Model():
     pm.Normal("z", shape=20_000)
     post = lgs.posterior()
 cap = psutil.Process().memory_info().vms + 2**29
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for request in (lambda: post["z"].cov, post.sample):
-    with pytest.raises(lgs.TooLargeError, match="GB"):
+for request in (lambda: post["z"].cov, post.sample, lambda: lgs.sample(model=gp)):
+    with pytest.raises(lgs.TooLargeError, match="GB are available"):
         request()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

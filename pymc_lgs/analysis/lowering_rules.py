@@ -18,6 +18,7 @@ from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Op
 from pymc_lgs.graph.scan import Loop, State
 from pymc_lgs.indices import counting, groups, pick, repeated, run_of
+from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.parametric.form import Entries
 
 _LONG_SUM = 256
@@ -86,6 +87,7 @@ def _(op: ops.Reduce, node: Node, demand: Entries, lowering: Lowering) -> None:
 def summands(node: Node, demand: Entries) -> Entries:
     """Return the demand on the operand of a sum."""
     [operand], axes = node.inputs, node.op.axes
+    require_memory(operand.size, f"A sum over shape {operand.shape}", "Use `pm.sample`.")
     terms = counting(operand.size)
     if node.size == len(demand.row) == 1:
         return copies(demand, operand.size)._replace(column=terms)

@@ -20,6 +20,7 @@ from pymc_lgs.graph.node import Node, Shape, literal
 from pymc_lgs.graph.ops import checked, combine, compare, linear, move, reduced, reshape
 from pymc_lgs.graph.rules_linalg import sparse_value
 from pymc_lgs.graph.trace import RANDOM, Tracer
+from pymc_lgs.limits import SMALLER_MATRIX, require_memory
 
 _HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
 _KERNEL_SIZE = 10
@@ -176,6 +177,7 @@ def _precision(cov: Node) -> Node | None:
 def _require_symmetric(given: Node) -> None:
     if diagonal_of(given) is not None:
         return
+    require_memory(3 * given.size, f"A covariance of shape {given.shape}", SMALLER_MATRIX)
     matrices = constant(given)
     scale = np.sqrt(abs(_diagonal(matrices)))
     # Wide enough for a matrix that was computed in float32.

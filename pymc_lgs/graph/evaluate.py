@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph.node import FLOAT, Node, ordered
+from pymc_lgs.limits import SMALLER_MATRIX, require_memory
 from pymc_lgs.solvers import blas
 
 # With smaller pieces, threads spend their time waiting for the GIL.
@@ -18,13 +19,15 @@ _FOLD_ELEMENTS = 16
 _FUSE_ELEMENTS = 2**12
 _KEEP_ELEMENTS = 2**10
 _THREADED_PIECES = 16
+_CHECKED_ELEMENTS = 2**20
 
 
 def constant(node: Node) -> Any:
     """Return the value of a node that depends on no input."""
     if node.value is None and all(isinstance(n.value, np.ndarray) for n in node.inputs):
+        run = _checked(node, node.op.run)
         with np.errstate(all="ignore"):
-            node.value = _only_member(node.op.run(*[n.value[None] for n in node.inputs]))
+            node.value = _only_member(run(*[n.value[None] for n in node.inputs]))
     elif node.value is None:
         order = ordered([node], lambda n: n.inputs if n.value is None else ())
         # Large intermediates are dropped as soon as they are used; small ones may be asked again.
@@ -39,6 +42,22 @@ def folded(node: Node) -> Node:
     if node.size <= _FOLD_ELEMENTS and all(n.value is not None for n in node.inputs):
         constant(node)
     return node
+
+
+def _checked(node: Node, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `run`, after a check that the result fits in memory if the node is large."""
+    if node.size < _CHECKED_ELEMENTS or node.op.may_be_view:
+        return run
+
+    def checked(*batches: Any) -> Any:
+        require_memory(
+            max(map(len, batches), default=1) * node.size * node.dtype.itemsize / 8,
+            f"The model's {node.op.name} of shape {node.shape}",
+            SMALLER_MATRIX,
+        )
+        return run(*batches)
+
+    return checked
 
 
 def _only_member(batch: Any) -> Any:
@@ -77,7 +96,7 @@ class Plan:
         spent = defaultdict(list)
         for source in last_use.keys() - set(outputs):
             spent[last_use[source]].append(source)
-        self._steps = [(*step, spent[step[0]]) for step in steps]
+        self._steps = [(n, _checked(n, run), sources, spent[n]) for n, run, sources in steps]
 
     def __call__(self, *batches: Array) -> list[Any]:
         """Return one batch for each output. A constant output has a batch of length 1."""

@@ -36,6 +36,9 @@ class Op(ABC):
     reads_lower_triangle: ClassVar[bool] = False
     """Whether `run` ignores what lies above the diagonal of its input."""
 
+    may_be_view: ClassVar[bool] = False
+    """Whether `run` can return a view or a sparse matrix, which takes less than its size."""
+
     def work(self, node: "Node") -> float:
         """Return the cost of one member of a batch, in units of one elementwise operation."""
         return node.size

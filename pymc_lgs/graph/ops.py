@@ -47,6 +47,7 @@ class Label(Op):
     """Marks a model variable, so that its value can be supplied in place of its ancestors'."""
 
     name = "a variable"
+    may_be_view = True
 
     def run(self, value: Any) -> Any:
         """Pass the value on."""
@@ -61,6 +62,7 @@ class Reshape(Op):
 
     shape: Shape
     name = "reshape"
+    may_be_view = True
 
     def run(self, value: Array) -> Array:
         """Reshape each member."""
@@ -78,6 +80,7 @@ class Move(Op):
     function: Callable[..., Array]
     shapes: list[Shape]
     name = "indexing"
+    may_be_view = True
 
     @cached_property
     def starts(self) -> Array:
@@ -177,6 +180,7 @@ class Check(Op):
     message: str
     otherwise: float
     name = "a constraint"
+    may_be_view = True
 
     def run(self, value: Array, *conditions: Array) -> Array:
         """Blank the members that fail."""
@@ -201,6 +205,7 @@ class Opaque(Op):
     shape: Shape | None = None
     failure: Array | None = None
     """The result where free variables take values, off their support, that it cannot handle."""
+    may_be_view = True
 
     def __post_init__(self) -> None:
         self.name = type(self.apply.op).__name__

@@ -18,7 +18,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, widened
 from pymc_lgs.graph.ops import Input, Opaque
-from pymc_lgs.limits import COPIED_ELEMENTS
+from pymc_lgs.limits import COPIED_ELEMENTS, SMALLER_MATRIX, require_memory
 
 RANDOM = 1
 """The source bit of random draws that are not variables of the model."""
@@ -139,6 +139,9 @@ def opaque(apply: Any, inputs: list[Node]) -> list[Node]:
     varies = any(node.sources for node in inputs)
     if varies and isinstance(apply.op, _SHAPED_BY_VALUES):
         raise UntraceableError(shape_varies(type(apply.op).__name__))
+    if isinstance(apply.op, Eye):
+        rows, columns = (int(constant(node)) for node in inputs[:2])
+        require_memory(rows * columns, f"A matrix of {rows:,} by {columns:,}", SMALLER_MATRIX)
     nodes = []
     for k, output in enumerate(apply.outputs):
         op, shape = Opaque(apply, k), getattr(output.type, "shape", ())

@@ -77,14 +77,16 @@ class Additions:
 
     def _log_density(self, idata: xr.DataTree, group: str, names: list[str]) -> xr.Dataset:
         draws = idata["posterior"]
+        count = draws.sizes["chain"] * draws.sizes["draw"]
         if group == "log_likelihood":
-            count = draws.sizes["chain"] * draws.sizes["draw"]
-            size = sum(data.size for name, data in idata["observed_data"].items() if name in names)
-            require_memory(
-                count * size,
-                f"The log likelihood of {size:,} observations at {count:,} draws",
-                "`lgs.loo` does not need it.",
-            )
+            size = sum(idata["observed_data"][name].size for name in names)
+        else:
+            size = sum(draws[name].size for name in names) // count
+        require_memory(
+            count * size,
+            f"The `{group}` of {size:,} values at {count:,} draws",
+            "Ask for fewer draws or variables; `lgs.loo` needs neither log density.",
+        )
         return getattr(pm.stats, f"compute_{group}")(
             idata,
             var_names=names,

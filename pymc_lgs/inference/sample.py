@@ -9,12 +9,13 @@ import xarray as xr
 
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
-from pymc_lgs.analysis.report import examine
-from pymc_lgs.analysis.traced_model import root_model
+from pymc_lgs.analysis.report import Analysis, examine
+from pymc_lgs.analysis.traced_model import TracedModel, root_model
 from pymc_lgs.arrays import Seed
 from pymc_lgs.inference import bambi, options
 from pymc_lgs.inference.additions import Additions
 from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.process import public
 from pymc_lgs.solvers import blas
@@ -78,10 +79,16 @@ def sample(
         raise type(error)(f"`random_seed` cannot be {random_seed!r}: {error}.") from None
 
     idata = None
-    if not options.need_pymc(settings):
-        with blas.at_most(options.thread_limit(settings)):
-            idata = _integrated(model, additions.names, rng, settings)
+    with blas.at_most(options.thread_limit(settings)):
+        analysis, traced = examine(model)
+        if traced is not None and traced.variables:
+            require_icar_factors(traced)
+            require_no_point_masses(traced)
+            if not options.need_pymc(settings):
+                idata = _integrated(analysis, traced, additions.names, rng, settings)
     if idata is None:
+        if traced is not None:
+            require_room_for_pymc(traced, additions.names, settings)
         # PyMC takes a list of seeds, but not an array.
         seed = random_seed.tolist() if isinstance(random_seed, np.ndarray) else random_seed
         names = None if var_names is None else additions.names
@@ -95,18 +102,20 @@ def sample(
 
 
 def _integrated(
-    model: Any, names: list[str], rng: np.random.Generator, settings: dict[str, Any]
+    analysis: Analysis,
+    traced: TracedModel,
+    names: list[str],
+    rng: np.random.Generator,
+    settings: dict[str, Any],
 ) -> xr.DataTree | None:
     """Return draws by the best route that integrates, or None if there is none."""
-    analysis, traced = examine(model)
-    if traced is None or not traced.variables:
-        return None
-    require_icar_factors(traced)
-    require_no_point_masses(traced)
     if analysis.kind == "exact":
         exact = Posterior(Conditional(traced, analysis.gaussian))
         return exact.sample(settings["draws"], settings["chains"], rng, names)
 
+    count = settings["draws"] * settings["chains"]
+    if not has_room_to_integrate(traced, analysis.remaining, names, count):
+        return None
     # Imported here so that an exact model's first call does not wait for the samplers.
     from pymc_lgs.inference.routes import sample_conditional
 

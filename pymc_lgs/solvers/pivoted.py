@@ -4,6 +4,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers import blas
 
 
@@ -13,6 +14,7 @@ def pivoted_root(matrix: Array, rounding: float = 0.0) -> Array:
     The matrix is taken to be positive semidefinite, and nothing is added to it. `rounding`
     is the error in its correlations, where that exceeds the precision of float64.
     """
+    require_memory(4 * matrix.size, f"A root of shape {matrix.shape}", "Take a smaller variable.")
     # The rank is judged on correlations, so that it does not depend on the units.
     scale = np.sqrt(matrix.diagonal().clip(0))
     divisor = np.where(scale > 0, scale, 1.0)

@@ -8,10 +8,12 @@ import pymc as pm
 import xarray as xr
 
 import pymc_lgs as lgs
+from pymc_lgs.analysis.report import examine
 from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference import bambi
+from pymc_lgs.inference.footprint import require_room_for_pymc
 from pymc_lgs.plots.marginals import draws_in, variable_names
 from pymc_lgs.process import public, warn
 from pymc_lgs.validation.elements import by_element
@@ -168,5 +170,7 @@ def _run_nuts(
         defaults["target_accept"] = TARGET_ACCEPT
     # Deterministics that are not compared can be far larger than the model's free variables.
     kept = list(dict.fromkeys([*names, *(variable.name for variable in model.free_RVs)]))
+    if (traced := examine(model.root)[1]) is not None:
+        require_room_for_pymc(traced, kept, defaults | settings)
     seed = int(rng.integers(2**31))
     return pm.sample(model=model, var_names=kept, random_seed=seed, **(defaults | settings))

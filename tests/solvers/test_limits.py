@@ -1,5 +1,7 @@
 """The memory that is available, under each kind of cap."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -31,10 +33,13 @@ def test_cap_of_an_enclosing_control_group(tmp_path, monkeypatch, membership, ro
     assert limits.available_bytes() == 2500
 
 
-def test_cap_on_address_space(monkeypatch):
+@pytest.mark.skipif(sys.platform != "linux", reason="the fields are Linux's")
+@pytest.mark.parametrize(("capped", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_cap_on_the_process(monkeypatch, capped, field):
     resource = pytest.importorskip("resource")
-    cap = psutil.Process().memory_info().vms + 2 * 10**8
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (cap, cap))
+    cap = getattr(psutil.Process().memory_info(), field) + 2 * 10**8
+    caps = {getattr(resource, capped): (cap, cap)}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: caps.get(kind, (-1, -1)))
     with pytest.raises(
         TooLargeError, match=r"It needs 0\.8 GB, and 0\.2 GB are available\. Do less"
     ):

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.limits import require_memory
 from pymc_lgs.solvers.parametric.form import (
     CONSTANT,
     CoefficientMatrix,
@@ -101,6 +102,7 @@ def _values(entries: Entries, coefficients: Array) -> Array:
 
 def _scattered(entries: Entries, coefficients: Array, shape: tuple[int, int]) -> Array:
     count, area = len(coefficients), shape[0] * shape[1]
+    require_memory(2 * count * area, f"A dense design of shape {shape}", "Use fewer columns.")
     places = entries.row * shape[1] + entries.column % shape[1] + area * np.arange(count)[:, None]
     total = np.bincount(places.ravel(), _values(entries, coefficients).ravel(), count * area)
     return total.astype(float, copy=False).reshape(count, *shape)

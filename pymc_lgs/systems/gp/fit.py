@@ -101,6 +101,7 @@ class FunctionValues(Gaussian):
         return variances
 
     def _covariance(self) -> Array:
+        self._require_matrices(3, "covariance")
         whitened = self._factor.whiten(self._cross_cov().T)
         cov = self._prior_cov() - _product(whitened.T, whitened)
         if self._observed is not None:

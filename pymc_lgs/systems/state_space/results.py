@@ -42,6 +42,7 @@ class Filtered:
     def step_cov(self) -> Array:
         """The covariance of the states at each step."""
         steps, size = self._forward.means.shape
+        _require_step_cov(steps, size)
         cov = np.empty((steps, size, size))
         for run, roots in self._forward.roots():
             cov[run] = roots @ roots.mT
@@ -81,6 +82,7 @@ class Path(Gaussian):
     def step_cov(self) -> Array:
         """The covariance of the states at each step."""
         roots = self._forward.backwards(roots=True)[2]
+        _require_step_cov(*roots.shape[:2])
         return roots @ roots.mT
 
     def _variances(self) -> Array:
@@ -136,8 +138,12 @@ class Forecast(NamedTuple):
     observations: Gaussian
 
 
+def _require_step_cov(steps: int, size: int) -> None:
+    require_memory(steps * size**2, f"A covariance for each of {steps:,} steps", "Use `.sd`.")
+
+
 def _joint_root(forward: ForwardPass) -> Array:
-    require_memory(forward.releases**2, "The covariance of the whole path", "Use `.step_cov`.")
+    require_memory(3 * forward.releases**2, "The covariance of the whole path", "Use `.step_cov`.")
     return forward.backwards(np.eye(forward.releases))[2]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Layout
+from pymc_lgs.limits import require_memory
 from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis, floats, layout_of
 from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
@@ -166,6 +167,7 @@ class StateSpaceSystem:
         if not isinstance(steps, int | np.integer) or steps < 1:
             raise ValueError(f"`steps` must be a positive integer, not {steps!r}.")
         values, time = read_series(y, self._axes.series)
+        require_memory(4 * steps * values.shape[1], f"A {steps:,}-step forecast", "Shorten it.")
         total, future = time.size + steps, future_of(time, steps)
         inputs = read_controls(controls, self._axes.controls, time, total, total - 1)
         ahead = self._after(values, inputs[: time.size])
