@@ -13,6 +13,7 @@ from scipy import linalg
 
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.process import public
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import LinearMap
@@ -50,12 +51,13 @@ class Layout(NamedTuple):
         if isinstance(x, xr.DataArray) and set(dims) <= set(x.dims):
             x = x.transpose(..., *dims)
             for dim in set(dims) & set(coords) & set(x.indexes):
-                theirs, ours = x.indexes[dim], pd.Index(np.asarray(coords[dim]))
+                theirs, ours = as_index(x.indexes[dim]), as_index(coords[dim])
                 if theirs.equals(ours):
                     continue
-                if not (theirs.is_unique and len(theirs) == len(ours) and theirs.isin(ours).all()):
+                order = positions(ours, theirs, "`x`")
+                if len(theirs) != len(ours) or (order < 0).any():
                     raise ValueError(f"The '{dim}' labels of `x` are not those of `mean`.")
-                x = x.isel({dim: theirs.get_indexer(ours)})
+                x = x.isel({dim: order})
         return np.asarray(x, dtype=float)
 
 

@@ -4,13 +4,13 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.solvers.pivoted import pivoted_root
 
 
@@ -23,7 +23,7 @@ def declare(
     """
     model = pm.modelcontext(None)
     ends = np.cumsum([mean.size for mean in means])
-    positions = [
+    places = [
         _in_order_of(model, mean.copy(data=np.arange(end - mean.size, end).reshape(mean.shape)))
         for mean, end in zip(means, ends)
     ]
@@ -31,7 +31,7 @@ def declare(
     root = pivoted_root(joint.cov) if (lower := joint._cholesky()) is None else lower
     vector = joint.mean.to_numpy() + pt.dot(root, pm.Normal(name, shape=root.shape[1]))
     variables = {}
-    for where in positions:
+    for where in places:
         dims = [dim if dim in labelled else None for dim in where.dims]
         for dim in filter(None, dims):
             if dim not in model.dim_lengths:
@@ -46,8 +46,7 @@ def _in_order_of(model: Any, array: xr.DataArray) -> xr.DataArray:
     """Return the elements that have the model's labels, where it already has the dimension."""
     for dim in array.dims:
         if (labels := model.coords.get(dim)) is not None:
-            known = pd.Index(list(array.indexes[dim]), tupleize_cols=False)
-            found = known.get_indexer(pd.Index(labels, tupleize_cols=False))
+            found = positions(as_index(labels), as_index(array.indexes[dim]), f"'{dim}'")
             if unknown := [str(label) for label, at in zip(labels, found) if at < 0]:
                 raise ValueError(
                     f"The posterior of '{array.name}' has no '{dim}' labelled {quoted(unknown)}. "

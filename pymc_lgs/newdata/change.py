@@ -1,21 +1,21 @@
 """New values for a model's data, and which axes of its variables they concern."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+import pandas as pd
 import pytensor.scalar as ps
 from pytensor.graph.op import HasInnerGraph
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
-from pytensor.xtensor.indexing import Index
-from scipy import sparse
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_lgs.analysis.traced_model import TracedModel
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape, ordered
+from pymc_lgs.newdata.alignment import Alignment
 from pymc_lgs.newdata.imputation import rejoined
-from pymc_lgs.newdata.lineage import all_inputs, lineage, operation, unwrapped
+from pymc_lgs.newdata.labels import as_index
+from pymc_lgs.newdata.lineage import all_inputs, indices, lineage, operation, unwrapped
 
 type Key = str | tuple[int, int]
 """Names an axis: a dimension, or the old and new lengths of one that has no name."""
@@ -28,7 +28,7 @@ class Change:
     ----------
     given : dict
         The new value of each `pm.Data` variable that has one.
-    labels : dict of str to tuple
+    labels : dict of str to pandas.Index
         The new labels.
     keys : dict
         For each named variable, the key of each axis, or None where nothing is known.
@@ -36,8 +36,10 @@ class Change:
         By key. Only an axis that takes new positions or labels has a new length.
     responses : set
         The data variables that are observed.
-    imputed : dict
+    wholes : dict
         As `rejoined` returns it.
+    imputed : dict
+        The distribution behind each Deterministic that joins observed and imputed values.
     graph : list
         All variables of the model, parents first.
     """
@@ -46,19 +48,10 @@ class Change:
         self, traced: TracedModel, data: Mapping[str, Any] | None, coords: Mapping[str, Any] | None
     ) -> None:
         self.traced, model = traced, traced.model
+        self._known: dict[Key, pd.Index | None] = {}
         self.graph = ordered(model.named_vars.values(), all_inputs)
-        self.given = dict(_checked(model, name, value) for name, value in (data or {}).items())
-        if unknown := [dim for dim in coords or {} if dim not in model.dim_lengths]:
-            raise ValueError(
-                f"`coords` has {quoted(unknown)}, but the model's dimensions are "
-                f"{quoted(model.dim_lengths) or 'unnamed'}."
-            )
-        self.labels = {dim: _as_tuple(labels) for dim, labels in (coords or {}).items()}
         self.old_lengths: dict[Key, int] = {
             dim: int(constant(traced.tracer(length))) for dim, length in model.dim_lengths.items()
-        }
-        self.new_lengths: dict[Key, int] = {
-            dim: len(labels) for dim, labels in self.labels.items() if labels != model.coords[dim]
         }
         self.keys: dict[Any, list[Key | None]] = {
             variable: [*model.named_vars_to_dims.get(name, ()), *[None] * variable.ndim][
@@ -66,8 +59,11 @@ class Change:
             ]
             for name, variable in model.named_vars.items()
         }
-        self.imputed = rejoined(traced)
-        self.keys |= {rv: self.keys[joined] for joined, rv in self.imputed.items()}
+        self.wholes = rejoined(traced)
+        self.imputed = {
+            w.outline: w.rv for w in self.wholes.values() if w.rv.name == w.outline.name
+        }
+        self.keys |= {rv: self.keys[outline] for rv, outline in self.wholes.values()}
         self.keys |= {length: [dim] for dim, length in model.dim_lengths.items()}
         self.latent_keys = {key for rv in model.free_RVs for key in self.keys[rv]}
         self.responses = lineage(model.rvs_to_values[rv] for rv in model.observed_RVs)
@@ -75,10 +71,27 @@ class Change:
         self._feeding = {
             rv: lineage([rv, model.rvs_to_values[rv]], free) for rv in model.observed_RVs
         }
-        self._feeding |= {rv: lineage([rv], free) for rv in self.imputed.values()}
+        self._feeding |= {rv: lineage([rv], free) for rv, _ in self.wholes.values()}
+
+        observed = {key for rv in self._feeding for key in self.keys[rv]}
+        alignment = Alignment(model, data, coords, observed, self.latent_keys)
+        self.given, self.labels = alignment.arrays, alignment.labels
+        self.new_lengths: dict[Key, int] = {
+            dim: len(labels)
+            for dim, labels in self.labels.items()
+            if (known := self.known_labels(dim)) is None or not labels.equals(known)
+        }
         self._find_resized()
         self._find_same_sized()
         self._find_companions()
+        alignment.match_rows(self.keys)
+
+    def known_labels(self, key: Key) -> pd.Index | None:
+        """Return the labels that an axis had in the fit."""
+        if key not in self._known:
+            labels = self.traced.model.coords.get(key)
+            self._known[key] = None if labels is None else as_index(labels)
+        return self._known[key]
 
     def shape(self, variable: Any) -> Shape:
         """Return the shape that a variable had in the fit."""
@@ -100,13 +113,13 @@ class Change:
         return {key for key in keys if key is not None and self.old_lengths[key] == length}
 
     def targets(self, data: Any) -> set[Key | None]:
-        """Return the axes that integer data points into. None marks a use that is not plain."""
+        """Return the axes that data points into. None marks a use that is not plain."""
         plain: set[Key | None] = set()
         doubtful: set[Key | None] = set()
         free = set(self.traced.model.free_RVs)
         for variable in self.graph:
-            for axis, index in _indices(variable):
-                if data not in lineage([index]):
+            for axis, index in indices(variable):
+                if not _is_coded_by(index, data):
                     continue
                 table = variable.owner.inputs[0]
                 keys = self.keys_along(table, axis)
@@ -126,7 +139,8 @@ class Change:
             return False
         if isinstance(operation(variable), ps.EQ):
             return all(self.traced.tracer(v).size > 1 for v in inputs)
-        return isinstance(operation(variable), HasInnerGraph)
+        as_integers = any(unwrapped(v) is data and "int" in v.dtype for v in inputs)
+        return as_integers and isinstance(operation(variable), HasInnerGraph)
 
     def _resize(self, data: Any, axis: int, key: Key) -> None:
         length = self.given[data].shape[axis]
@@ -199,38 +213,10 @@ class Change:
         return fitting.pop() if fitting else lengths
 
 
-def _indices(variable: Any) -> Iterator[tuple[int, Any]]:
-    """Yield each axis that an indexing operation picks from, with the index."""
-    op, (_, *inputs) = operation(variable), all_inputs(variable) or [None]
-    if isinstance(op, Subtensor | AdvancedSubtensor):
-        inputs = unflatten_index_variables(inputs, op.idx_list)
-    elif not isinstance(op, Index):
-        return
-    yield from ((axis, index) for axis, index in enumerate(inputs) if hasattr(index, "dtype"))
-
-
-def _as_tuple(labels: Any) -> tuple:
-    return tuple(labels.to_numpy() if hasattr(labels, "dims") else labels)
-
-
-def _checked(model: Any, name: str, value: Any) -> tuple[Any, Any]:
-    """Return a data variable and a copy of its new value, in the variable's type."""
-    variables = {data.name: data for data in model.data_vars}
-    if name not in variables:
-        raise ValueError(
-            f"'{name}' is no `pm.Data` of the model, which has {quoted(variables) or 'none'}. "
-            "Only values that the model holds in `pm.Data` can be replaced."
-        )
-    data = variables[name]
-    if hasattr(data.type, "format"):
-        return data, sparse.csr_array(value, dtype=float, copy=True)
-    if hasattr(value, "dims") and set(value.dims) == set(model.named_vars_to_dims.get(name, ())):
-        value = value.transpose(*model.named_vars_to_dims[name])
-    array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else np.asarray(value)
-    if array.ndim != data.ndim:
-        raise ValueError(f"'{name}' must have {data.ndim} axes, not {array.ndim}.")
-    with np.errstate(invalid="ignore"):
-        typed = array.astype(float if np.dtype(data.dtype).kind == "f" else data.dtype)
-    if typed.dtype != float and not np.array_equal(typed, array):
-        raise ValueError(f"'{name}' holds {data.dtype} in the model, and its new values do not.")
-    return data, typed
+def _is_coded_by(index: Any, data: Any) -> bool:
+    """Whether data enters an index as codes. Floats do so only where they are cast to integers."""
+    above = lineage([index])
+    if "float" not in data.dtype or data not in above:
+        return data in above
+    casts = [v for v in above if isinstance(operation(v), ps.Cast) and "int" in v.dtype]
+    return data in lineage(v for v in casts if "float" in v.owner.inputs[0].dtype)

@@ -16,6 +16,7 @@ from pymc.distributions.moments.means import mean as mean_of
 from pytensor.compile.mode import Mode
 from pytensor.tensor.random.basic import NormalRV
 from pytensor.tensor.random.op import RandomVariable
+from scipy.linalg import solve_triangular
 
 from pymc_lgs.analysis.coefficients import Coefficients
 from pymc_lgs.analysis.conditional import side_by_side
@@ -23,9 +24,11 @@ from pymc_lgs.analysis.extraction import Extraction
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
-from pymc_lgs.graph.node import Node, Shape
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Node, Shape, literal
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.newdata.lineage import operation
+from pymc_lgs.newdata.merging import agree
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.family import Family
@@ -185,6 +188,24 @@ def conditioned(
         shift = _times(linalg.transpose(gain), deviation)
     noise = standard_normal((*old.shape[:-1], len(wanted)), tracer)
     return ops.combine(ps.add, new_mean, shift, _times(new_root, noise.input)), noise
+
+
+def continued_root(root: Node, before: Node, after: Node) -> Node | None:
+    """Return the Cholesky factor of a constant matrix that has grown, with the old `root` in it.
+
+    Factored afresh, a nearly singular kernel would round to another root, under which the fitted
+    latents mean something else. There is none unless `after` has `before` in its corner.
+    """
+    if after.sources or after.ndim != 2 or not 0 < before.shape[0] < after.shape[0]:
+        return None
+    lower, matrix, count = constant(root), constant(after), before.shape[0]
+    if not (lower.diagonal() > 0).all() or not agree((constant(before), matrix[:count, :count])):
+        return None
+    link = solve_triangular(lower, matrix[count:, :count].T, lower=True, check_finite=False).T
+    rest = constant(linalg.cholesky(literal(matrix[count:, count:] - link @ link.T)))
+    if np.isnan(rest).any():
+        return None
+    return literal(np.block([[lower, np.zeros(link.T.shape)], [link, rest]]))
 
 
 def _symmetric_blocks(first: Array, cross: Array, last: Array) -> Array:

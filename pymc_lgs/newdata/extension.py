@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pymc.distributions.custom import CustomSymbolicDistRV
-from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
-from pytensor.scan.op import Scan
-from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.random.basic import MvNormalRV
 
 from pymc_lgs.analysis.conditional import total
@@ -24,10 +21,8 @@ from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, literal, o
 from pymc_lgs.graph.trace import RANDOM, translate
 from pymc_lgs.newdata import continuation, guards
 from pymc_lgs.newdata.continuation import Fresh
-from pymc_lgs.newdata.lineage import all_inputs, value_inputs
+from pymc_lgs.newdata.lineage import all_inputs, operation, value_inputs
 from pymc_lgs.newdata.merging import Merged, is_old
-
-_SERIES = CumOp | Scan | RandomWalkRV | AutoRegressiveRV | EulerMaruyamaRV | CustomSymbolicDistRV
 
 
 class Extension:
@@ -64,7 +59,8 @@ class Extension:
         self._fit, self._imputed = merged.change.traced, merged.change.imputed
         self._model = self._fit.model
         self._free = set(self._model.free_RVs)
-        self._observed = {*self._model.observed_RVs, *self._imputed.values()}
+        self._wholes = {whole.rv for whole in merged.change.wholes.values()}
+        self._observed = {*self._model.observed_RVs, *self._wholes}
         self._altered = {v for v, kept in merged.overwritten.items() if values[v] is not kept}
         self.tracer = self._fit.tracer.sibling()
         self.tracer.nodes |= {variable: literal(value) for variable, value in values.items()}
@@ -104,25 +100,28 @@ class Extension:
             node = outputs[variable.index]
             shape = self._shape(variable, node.shape) if free or observed else None
         except (ValueError, IndexError, AssertionError, UntraceableError) as error:
-            raise guards.MisfitError(output, error) from None
+            raise guards.MisfitError(
+                f"'{output}' cannot be computed from the new data", error
+            ) from None
         if altered := reads & self._altered:
             guards.require_covariates(variable, node, altered, free)
-        if isinstance(apply.op, _SERIES):
-            before = self._fit.tracer(variable).shape
-            guards.require_next_steps(self.merged, before, node.shape, timed=bool(reads))
+        before = self._fit.tracer(variable)
+        # A series may get its length from its dims, and its steps are checked before it is drawn.
+        nodes[variable] = node if shape is None else ops.broadcast(literal(0.0), shape)
+        try:
+            guards.require_same_meaning(self.merged, variable, self.tracer, self._probe)
+        finally:
+            del nodes[variable]
         if shape is not None:
             node = self._random(variable, shape, reads)
-        elif not altered and self._is_summary(variable, node, reads):
-            node = self._fit.tracer(variable)
+        elif _is_lower_root(variable) and before.size < node.size:
+            matrices = self._fit.tracer(inputs[0]), nodes[inputs[0]]
+            node = continuation.continued_root(before, *matrices) or node
+        elif not altered and guards.is_summary(before, node, reads):
+            node = before
         nodes[variable] = node
-        if node is not self._fit.tracer(variable):
+        if node is not before:
             self.reads[variable] = reads
-
-    def _is_summary(self, variable: Any, node: Node, reads: set[Any]) -> bool:
-        """Whether this is the like of ``x.mean()``, which must keep its value from the fit."""
-        if node.sources or node.dtype == object or not (reads or node.dtype == FLOAT):
-            return False
-        return node.shape == self._fit.tracer(variable).shape
 
     def _shape(self, rv: Any, declared: Shape) -> Shape:
         """Return a variable's new shape, although its `size` may be that of the old data."""
@@ -145,6 +144,8 @@ class Extension:
 
     def _random(self, rv: Any, shape: Shape, reads: set[Any]) -> Node:
         old, observed = self._fit.node(rv.name), rv in self._observed
+        if masked := rv in self._wholes and rv not in self._imputed.values():
+            old = self._fit.tracer(rv)
         if not observed and shape == old.shape:
             return old
         self.merged.require(reads)
@@ -163,7 +164,7 @@ class Extension:
             guards.require_free_to_grow(self._model, rv, rule == self._elementwise)
         node = ops.broadcast(rule(rv, old, shape), shape)
         node = Node(ops.Label(), [node], shape, node.dtype)
-        if observed:
+        if observed and not masked:
             self._probe.observe(node, old)
         return node
 
@@ -240,6 +241,10 @@ class Extension:
         # Values that replace known ones are meant to change things; a reading without them checks.
         if not self._altered:
             self._probe.require_same(variable.name, before, after)
+
+
+def _is_lower_root(variable: Any) -> bool:
+    return isinstance(op := operation(variable), Cholesky) and op.lower
 
 
 def _joined(old: Node, new: Node, shape: Shape) -> Node:

@@ -1,6 +1,6 @@
 """The reasons why new data cannot be joined to a fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,29 @@ from pymc_lgs.analysis.partition import distribution_name
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Plan
-from pymc_lgs.graph.node import Node, Shape
+from pymc_lgs.graph.node import FLOAT, Node
+from pymc_lgs.graph.trace import Tracer
 from pymc_lgs.newdata.change import Change, Key
 from pymc_lgs.newdata.continuation import Fresh
+from pymc_lgs.newdata.domain import require_known_codes, require_within_boundary
 from pymc_lgs.newdata.lineage import all_inputs, kernel_inputs, lineage, unwrapped
 from pymc_lgs.newdata.merging import Merged, agree
+from pymc_lgs.newdata.steps import future_steps, time_axes
+
+_UNTOLD = (
+    "'{}' changes its size with the new data but has no labels there, so its known and new "
+    "elements cannot be told apart. Give it `dims` with labels, and pass the labels that you want "
+    "in `coords`."
+)
 
 
 class MisfitError(ValueError):
     """The shapes in the graph do not go with the merged data."""
 
-    def __init__(self, name: str, cause: Exception) -> None:
+    def __init__(self, headline: str, cause: Exception) -> None:
         super().__init__(
-            f"'{name}' cannot be computed from the new data: {cause}. Hold all that has one value "
-            "for each row in `pm.Data`, and give each group a label in `coords`."
+            f"{headline}: {str(cause).rstrip('.')}. Hold all that has one value for each row or "
+            "label in `pm.Data`, and give each group a label in `coords`."
         )
 
 
@@ -44,8 +53,15 @@ class EntangledError(ValueError):
     """An axis that was taken for independent rows is not."""
 
     def __init__(self, name: str, key: Key) -> None:
-        super().__init__(f"The elements of '{name}' depend on each other.")
+        super().__init__(_UNTOLD.format(name))
         self.key = key
+
+
+class SkippedStepsError(Exception):
+    """An axis that was taken for a set of labels is one of time, with these further `steps`."""
+
+    def __init__(self, key: Key, steps: pd.Index) -> None:
+        self.key, self.steps = key, steps
 
 
 class Probe:
@@ -76,12 +92,52 @@ class Probe:
             pair[1][...] = pair[0]
         self._point[redrawn] = after
 
+    def old_parts(
+        self, before: Sequence[Node], after: Sequence[Node]
+    ) -> list[tuple[Array, Array] | None]:
+        """Pair the elements that each node has in both the fit and the merged model."""
+        values = self([*before, *after])
+        pairs = zip(values, values[len(before) :])
+        return [self._merged.old_part(old[0, ...], new[0, ...]) for old, new in pairs]
+
     def require_same(self, name: str, before: Sequence[Node], after: Sequence[Node]) -> None:
         """Raise unless the old elements of each node are what they were."""
-        values = self([node for pair in zip(before, after) if len(set(pair)) > 1 for node in pair])
-        for old, new in zip(values[::2], values[1::2]):
-            if not agree(self._merged.old_part(old[0, ...], new[0, ...])):
-                raise ReinterpretedError(name)
+        changed = [pair for pair in zip(before, after) if pair[0] is not pair[1]]
+        if changed and not all(map(agree, self.old_parts(*zip(*changed)))):
+            raise ReinterpretedError(name)
+
+
+def require_same_meaning(merged: Merged, variable: Any, tracer: Tracer, probe: Probe) -> None:
+    """Refuse new data that one operation would misread: as codes, HSGP inputs or steps of time."""
+    require_known_codes(merged.change, variable, tracer)
+    require_within_boundary(merged.change, variable, tracer, probe)
+    for series, k in time_axes(variable):
+        growth = tracer(series).shape[k] - merged.change.shape(series)[k]
+        keys = {key for key, a in merged.axes.items() if a.added is not None and a.growth == growth}
+        # Another dimension may have gained as many labels.
+        for key in keys & merged.change.keys_along(series, k) or keys if len(keys) > 1 else keys:
+            _require_every_step(merged, key, series)
+
+
+def _require_every_step(merged: Merged, key: Key, series: Any) -> None:
+    axis, above = merged.axes[key], lineage([series])
+    read = [data for data in above & merged.values.keys() if key in merged.change.keys[data]]
+    if key not in merged.steps:
+        known, inputs = merged.change.known_labels(key), [merged.values[v].squeeze() for v in read]
+        if (steps := future_steps(known, axis.added, str(key), inputs)) is not None:
+            raise SkippedStepsError(key, steps)
+    elif names := sorted(data.name for data in merged.padded.intersection(read)):
+        raise ValueError(
+            f"The series reads {quoted(names)} at every step of {axis.name}, so none can be "
+            "skipped. Pass all the labels up to the last that you want, with their data."
+        )
+
+
+def is_summary(before: Node, after: Node, reads: Collection[Any]) -> bool:
+    """Whether this is the like of ``x.mean()``: a constant of the data that keeps its shape."""
+    if after.sources or after.dtype == object or not (reads or after.dtype == FLOAT):
+        return False
+    return after.shape == before.shape
 
 
 def require_covariates(variable: Any, node: Node, altered: set[Any], is_free: bool) -> None:
@@ -109,11 +165,7 @@ def require_told_apart(merged: Merged, rv: Any, growth: int) -> None:
             raise EntangledError(rv.name, key)
     own = [a for a in axes.values() if a in merged.axes_of(rv)] or list(axes.values())
     if not own or not (all(a.kind == "labelled" for a in own) or _is_a_gp(merged.change, rv)):
-        raise ValueError(
-            f"'{rv.name}' changes its size with the new data but has no labels there, so its known "
-            "and new elements cannot be told apart. Give it `dims` with labels, and pass the "
-            "labels that you want in `coords`."
-        )
+        raise ValueError(_UNTOLD.format(rv.name))
 
 
 def _is_a_gp(change: Change, rv: Any) -> bool:
@@ -137,28 +189,6 @@ def require_free_to_grow(model: Any, rv: Any, elementwise: bool) -> None:
             f"'{rv.name}' cannot gain elements, because the Potential {quoted(tied)} may be part "
             "of their prior."
         )
-
-
-def require_next_steps(merged: Merged, before: Shape, after: Shape, timed: bool) -> None:
-    """Refuse new times that are not the next steps of a series, since each counts as one step.
-
-    With `timed`, the series reads data that may give each step its own length.
-    """
-    growths = set(np.subtract(after, before))
-    for dim, labels in merged.coords().items():
-        axis, times = merged.axes[dim], pd.Index(labels or ())
-        if axis.growth not in growths or times.dtype.kind not in "iufmM":
-            continue
-        steps = (times[1:] - times[:-1]).to_numpy().astype(float)
-        old, new = steps[: axis.old - 1], steps[axis.old - 1 :]
-        if not len(old) or len(set(np.sign(old))) > 1:
-            continue
-        even = not timed and np.allclose(old, old[0], atol=0)
-        if (new * old[0] <= 0).any() or (even and not np.allclose(new, old[0], atol=0)):
-            raise ValueError(
-                f"The model takes one step for each label of '{dim}', so the new labels must "
-                f"follow {times[axis.old - 1]} in order and without gaps."
-            )
 
 
 def require_same_past(rv: Any, changing: set[Any], free: set[Any]) -> None:

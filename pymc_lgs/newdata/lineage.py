@@ -1,6 +1,6 @@
 """What the variables of a PyTensor graph are computed from."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import pytensor.scalar as ps
@@ -10,6 +10,8 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+from pytensor.xtensor.indexing import Index
 
 from pymc_lgs.graph.node import ordered
 
@@ -48,6 +50,16 @@ def unwrapped(variable: Any) -> Any:
     while isinstance(operation(variable), TypeCastingOp | DimShuffle | SpecifyShape | ps.Cast):
         variable = variable.owner.inputs[0]
     return variable
+
+
+def indices(variable: Any) -> Iterator[tuple[int, Any]]:
+    """Yield each axis that an indexing operation picks from, with the index."""
+    op, (_, *inputs) = operation(variable), all_inputs(variable) or [None]
+    if isinstance(op, Subtensor | AdvancedSubtensor):
+        inputs = unflatten_index_variables(inputs, op.idx_list)
+    elif not isinstance(op, Index):
+        return
+    yield from ((axis, index) for axis, index in enumerate(inputs) if hasattr(index, "dtype"))
 
 
 def kernel_inputs(variable: Any) -> set[Any]:

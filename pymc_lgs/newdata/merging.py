@@ -1,6 +1,6 @@
 """Old and new data side by side, the old first, so that one model describes both."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape
 from pymc_lgs.newdata.change import Change, Key
+from pymc_lgs.newdata.labels import conformed, positions
 from pymc_lgs.newdata.lineage import kernel_inputs
 
 _WITNESSES = 16
@@ -36,6 +37,8 @@ class Axis:
         The old positions that stand first.
     placed : ndarray
         Where each new position stands.
+    added : pandas.Index or None
+        The labels that follow the old ones, steps that the new ones skip included.
     """
 
     name: str
@@ -43,6 +46,12 @@ class Axis:
     old: int
     kept: Array
     placed: Array
+    added: pd.Index | None = None
+
+    @property
+    def skipped(self) -> Array:
+        """The steps that are neither old nor asked for."""
+        return np.setdiff1d(np.arange(len(self.kept), self.length), self.placed)
 
     @property
     def length(self) -> int:
@@ -66,6 +75,8 @@ class Merged:
         Axes whose positions are known to depend on each other. Those of latents always count.
     fixed : collection of keys
         Axes whose length the model fixes, so that new values must take the places of old ones.
+    steps : mapping
+        For axes of time, every label from the old ones to the last new one.
     reuse : bool
         Whether data without new values may repeat its old ones on new rows.
 
@@ -79,6 +90,8 @@ class Merged:
         Data whose new values contradict old ones, as it would be if the old ones prevailed.
     missing : set
         Data that lacks values for some new positions.
+    padded : set
+        Data that holds a stand-in at skipped steps.
     """
 
     def __init__(
@@ -86,13 +99,15 @@ class Merged:
         change: Change,
         whole: Collection[Key] = (),
         fixed: Collection[Key] = (),
+        steps: Mapping[Key, pd.Index] | None = None,
         reuse: bool = True,
     ) -> None:
         self.change, model = change, change.traced.model
+        self.steps = dict(steps or {})
         self._targets = {
             data: change.targets(data)
             for data, value in change.given.items()
-            if value.dtype.kind in "iu" and change.new_lengths
+            if value.dtype.kind != "b" and change.new_lengths
         }
         tied = {*whole, *fixed, *change.latent_keys}.union(*self._targets.values())
         self.axes = {k: self._whole(k, k in fixed) for k in change.new_lengths if k in tied}
@@ -107,6 +122,7 @@ class Merged:
         }
         self.overwritten: dict[Any, Array] = {}
         self.missing: set[Any] = set()
+        self.padded: set[Any] = set()
         for data in model.data_vars:
             if data in change.given or any(self.axes_of(data)):
                 self._merge(data, reuse)
@@ -120,9 +136,7 @@ class Merged:
         coords: dict[str, tuple | None] = {}
         for dim, old in self.change.traced.model.coords.items():
             if (axis := self.axes.get(dim)) is not None and axis.growth:
-                labelled = axis.kind == "labelled"
-                new = zip(self.change.labels[dim], axis.placed) if labelled else ()
-                coords[dim] = (*old, *(x for x, at in new if at >= axis.old)) if labelled else None
+                coords[dim] = None if axis.added is None else (*old, *axis.added)
         return coords
 
     def old_part(self, before: Array, after: Array) -> tuple[Array, Array] | None:
@@ -134,6 +148,11 @@ class Merged:
             elif lengths[0] > lengths[1]:
                 return None
         return before, after[corner(before.shape)]
+
+    def may_be_old(self, key: Key) -> bool:
+        """Whether the new positions along an axis can stand in the places of old ones."""
+        axis, known = self.axes[key], self.known_positions(key)
+        return len(axis.placed) == axis.old if known is None else bool((known >= 0).all())
 
     def require(self, needed: Iterable[Any]) -> None:
         """Raise if any of these variables lacks new values."""
@@ -153,27 +172,28 @@ class Merged:
 
     def _whole(self, key: Key, fixed: bool) -> Axis:
         old, new = self.change.old_lengths[key], self.change.new_lengths[key]
-        placed = self._known_positions(key)
-        if placed is not None and not (fixed and (placed < 0).any()):
-            placed[placed < 0] = old + np.arange((placed < 0).sum())
-        else:
-            placed = np.arange(new) if new == old and (fixed or isinstance(key, str)) else None
+        placed, added = self.known_positions(key), None
+        if placed is not None and (fresh := placed < 0).any():
+            known, what = self.change.known_labels(key), self._name(key)
+            labels = conformed(self.change.labels[key], known, what)[fresh]
+            if labels.hasnans or not labels.is_unique:
+                raise ValueError(f"The labels of {what} repeat or are missing.")
+            added = self.steps.get(key, labels)
+            placed[fresh] = old + added.get_indexer(labels)
+        elif placed is None and new == old and (fixed or isinstance(key, str)):
+            placed = np.arange(new)
         if placed is None or (not fixed and self._moves_kernel_inputs(key, placed)):
             return Axis(self._name(key), "appended", old, np.arange(old), old + np.arange(new))
-        return Axis(self._name(key), "labelled", old, np.arange(old), placed)
+        return Axis(self._name(key), "labelled", old, np.arange(old), placed, added)
 
-    def _known_positions(self, key: Key) -> Array | None:
+    def known_positions(self, key: Key) -> Array | None:
         """Return the old position of each new label, with -1 for an unknown one."""
-        old = self.change.traced.model.coords.get(key)
-        if not isinstance(key, str) or old is None or key not in self.change.labels:
+        labels = self.change.labels.get(key)
+        if labels is None or (known := self.change.known_labels(key)) is None:
             return None
-        before, after = (pd.Index(x, tupleize_cols=False) for x in (old, self.change.labels[key]))
-        if not (before.is_unique and after.is_unique):
+        if not labels.is_unique:
             raise ValueError(f"The labels of '{key}' repeat, so they cannot be matched.")
-        positions = before.get_indexer(after)
-        if (positions < 0).all() and before.astype(str).isin(after.astype(str)).any():
-            raise ValueError(f"The new labels of '{key}' are of another type than the old ones.")
-        return positions
+        return positions(labels, known, f"'{key}'")
 
     def _moves_kernel_inputs(self, key: Key, placed: Array) -> bool:
         """Whether known labels get other inputs to a GP, which makes them other points."""
@@ -207,13 +227,19 @@ class Merged:
         for k, axis in enumerate(axes):
             kept = kept.take(axis.kept, k) if axis and axis.kind == "rows" else kept
         # Where old rows meet new labels, zero is what a design matrix would hold.
-        merged = np.zeros([a.length if a else n for a, n in zip(axes, before.shape)], before.dtype)
+        shape = [a.length if a else n for a, n in zip(axes, before.shape)]
+        merged = np.zeros(shape, before.dtype if new is None else np.result_type(before, new))
         merged[corner(kept.shape)] = kept
         pairs = any(a and axes.count(a) > 1 and a.growth and len(a.placed) < a.length for a in axes)
         if new is None or pairs or not np.isfinite(new).all():
             self.missing.add(data)
         if new is not None:
             merged[_cells([a and a.placed for a in axes], before.shape)] = new
+        for k, axis in enumerate(axes):
+            if axis and axis.added is not None and len(skipped := axis.skipped):
+                # Any value in the model's domain will do, since no result may depend on it.
+                merged[(slice(None),) * k + (skipped,)] = merged.take([-1], k)
+                self.padded.add(data)
         if not np.array_equal(merged[corner(kept.shape)], kept):
             self.overwritten[data] = merged.copy()
             self.overwritten[data][corner(kept.shape)] = kept
@@ -234,13 +260,15 @@ class Merged:
             )
         if len(targets) != 1 or not axes:
             return value
-        try:
-            return axes[0].placed[value]
-        except IndexError:
+        count = len(axes[0].placed)
+        if not ((value == np.round(value)) & (value < count)).all():
             raise ValueError(
-                f"'{data.name}' points beyond the {len(axes[0].placed)} positions of "
+                f"'{data.name}' points beyond, or between, the {count} positions of "
                 f"{axes[0].name}. Pass the labels that it refers to in `coords`."
-            ) from None
+            )
+        # A negative code stays as it is, to be judged where it is used.
+        codes = np.where(value < 0, value, axes[0].placed[np.maximum(value, 0).astype(int)])
+        return codes.astype(value.dtype if value.dtype.kind == "f" else int)
 
     def _reused(self, data: Any, before: Any) -> Any:
         """Return old values for the new rows, if it is clear which those are."""
@@ -250,14 +278,21 @@ class Merged:
                 continue
             if axis.kind == "labelled":
                 sources = None if axis.growth else axis.placed
-            elif any(key in change.keys[other] for other in change.given):
-                sources = np.arange(axis.old) if len(axis.placed) == axis.old else None
+            elif key in change.labels and not change.labels[key].equals(change.known_labels(key)):
+                sources = self.known_positions(key)
+                sources = self._same_rows(key) if sources is None else sources
             else:
-                sources = self._known_positions(key)
+                sources = self._same_rows(key)
             if sources is None or (sources < 0).any():
                 return None
             before = before[(slice(None),) * k + (sources,)]
         return before
+
+    def _same_rows(self, key: Key) -> Array | None:
+        """Return the old rows, if other data has new values for just as many."""
+        change, axis = self.change, self.axes[key]
+        changed = any(key in change.keys[other] for other in change.given)
+        return np.arange(axis.old) if changed and len(axis.placed) == axis.old else None
 
     def _stacked(self, data: Any, before: Any, new: Any) -> Any:
         rows, columns = self.axes_of(data)
@@ -291,8 +326,8 @@ def agree(pair: tuple[Array, Array] | None) -> bool:
     return bool(np.allclose(before, after, rtol=0, atol=slack, equal_nan=True))
 
 
-def _cells(positions: list[Any], shape: Shape) -> tuple:
+def _cells(places: list[Any], shape: Shape) -> tuple:
     """Return the index that takes the given positions along some axes, and all along the others."""
-    if sum(p is not None for p in positions) > 1:
-        return np.ix_(*(np.arange(n) if p is None else p for p, n in zip(positions, shape)))
-    return tuple(slice(None) if p is None else p for p in positions)
+    if sum(p is not None for p in places) > 1:
+        return np.ix_(*(np.arange(n) if p is None else p for p, n in zip(places, shape)))
+    return tuple(slice(None) if p is None else p for p in places)

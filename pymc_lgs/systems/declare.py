@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.sparse
 import pytensor.tensor as pt
@@ -11,6 +12,7 @@ from scipy import linalg, sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.newdata.labels import as_index
 from pymc_lgs.solvers.problem import AffineMap
 from pymc_lgs.systems.inputs import Axis, is_symbolic
 from pymc_lgs.systems.prior import Prior
@@ -85,12 +87,23 @@ def add_dim(axis: Axis) -> str:
     return dim
 
 
+def hold(name: str, values: Any, dims: tuple[str | None, ...]) -> Any:
+    """Add an input to the model as `pm.Data`, whose first axis alone may change its length."""
+    model = pm.modelcontext(None)
+    while model.name_for(name) in model.named_vars or name in model.coords:
+        name += "_"
+    if sparse.issparse(values):
+        return pm.Data(name, sparse.csr_matrix(values), dims=dims)
+    return pm.Data(name, values, dims=dims, shape=(None, *values.shape[1:]))
+
+
 def times(matrix: Any, vector: Any) -> Any:
     """Multiply a PyMC vector by a dense, sparse or symbolic matrix."""
-    if not sparse.issparse(matrix):
+    if sparse.issparse(matrix):
+        matrix = pytensor.sparse.as_sparse_variable(sparse.csr_matrix(matrix))
+    if not hasattr(getattr(matrix, "type", None), "format"):
         return pt.dot(matrix, vector)
-    constant = pytensor.sparse.as_sparse_variable(sparse.csr_matrix(matrix))
-    return pytensor.sparse.structured_dot(constant, vector[:, None])[:, 0]
+    return pytensor.sparse.structured_dot(matrix, vector[:, None])[:, 0]
 
 
 def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Axis, dims: Any) -> Any:
@@ -144,15 +157,24 @@ def declare_observed(mean: Any, noise: Scale, values: Array | None, dims: tuple[
         shape = mean.shape if mean.ndim == values.ndim > 0 else None
         noise.declare("y", mean, observed=data, dims=dims or None, shape=shape)
     elif noise.keyword == "sigma":
-        where = np.nonzero(seen)
-        mean, sd = (_select(part, seen.shape, where) for part in (mean, noise.value))
-        pm.Normal("y", mean, sd, observed=values[where])
+        # Prediction finds the whole of `y` again by this mask, and by its name.
+        mask, kept = pm.Data("y_seen", seen, dims=dims), add_dim(_seen_axis(seen, dims))
+        mean, sd = (_select(part, mask) for part in (mean, noise.value))
+        pm.Normal("y", mean, sd, observed=pm.Data("y_data", values[seen], dims=kept), dims=kept)
     else:
         noise.declare("y", mean, observed=np.ma.masked_invalid(values), dims=dims)
 
 
-def _select(value: Any, shape: tuple[int, ...], where: tuple[Array, ...]) -> Any:
-    return pt.broadcast_to(value, shape)[where] if value.ndim else value
+def _select(value: Any, mask: Any) -> Any:
+    return pt.broadcast_to(value, mask.shape)[mask] if value.ndim else value
+
+
+def _seen_axis(seen: Array, dims: tuple[str, ...]) -> Axis:
+    """Return the axis of the values that are not missing, with their labels."""
+    coords = pm.modelcontext(None).coords
+    levels = [as_index(coords[dim])[at] for dim, at in zip(dims, np.nonzero(seen))]
+    labels = levels[0] if len(dims) == 1 else pd.MultiIndex.from_arrays(levels)
+    return Axis(len(labels), f"{dims[0]}_seen", labels)
 
 
 def _is_regular(variances: Array) -> Array:

@@ -12,9 +12,8 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.limits import COPIED_ELEMENTS
-
-# Smaller arrays are copied, so that a system survives the reuse of a caller's buffer.
-_LABELLED = (pd.Series, pd.DataFrame, xr.DataArray)
+from pymc_lgs.newdata.labels import as_index, positions
+from pymc_lgs.newdata.tables import labels_of
 
 
 def is_symbolic(value: Any) -> bool:
@@ -78,15 +77,6 @@ def responses(y: Any) -> Array:
     return values
 
 
-def labels_of(value: Any, position: int) -> pd.Index | None:
-    """Return the labels along one axis of a pandas or xarray object."""
-    if not isinstance(value, _LABELLED) or not -value.ndim <= position < value.ndim:
-        return None
-    if isinstance(value, xr.DataArray):
-        return value.indexes.get(value.dims[position])
-    return value.axes[position]
-
-
 def _is_chosen(name: Any) -> bool:
     """Tell a dimension's name from one that xarray made up, which means nothing."""
     return isinstance(name, str) and not name.startswith("dim_")
@@ -122,6 +112,11 @@ class Axis(NamedTuple):
             dim = str(name) if _is_chosen(name) else dim
         return cls(size, dim)
 
+    def labelled_by(self, y: Any) -> "Axis":
+        """Return the axis with the labels of one vector of readings, if it has none itself."""
+        unlabelled = self.labels is None and getattr(y, "ndim", None) == 1
+        return Axis.of(self.size, self.dim, (y, 0)) if unlabelled else self
+
     def align(self, values: Any, source: Any, position: int, name: str) -> Any:
         """Put one axis of `values`, which were read from `source`, in the order of the labels."""
         theirs = labels_of(source, position)
@@ -133,7 +128,7 @@ class Axis(NamedTuple):
                 f"`{name}` cannot be matched to the '{self.dim}' labels, because they differ in "
                 f"order and some repeat. {advice}"
             )
-        order = theirs.get_indexer(self.labels)
+        order = positions(as_index(self.labels), as_index(theirs), f"`{name}`")
         if (order < 0).any():
             absent = quoted(self.labels[order < 0][:100].map(str))
             raise ValueError(f"`{name}` lacks the '{self.dim}' labels {absent}. {advice}")
@@ -181,11 +176,11 @@ class Axis(NamedTuple):
             return pd.Index([", ".join(map(str, label)) for label in self.labels])
         return self.labels.rename(None)
 
-    def names(self, positions: Array) -> list[str]:
+    def names(self, which: Array) -> list[str]:
         """Return what some elements are called in a message."""
         if self.labels is None:
-            return [f"{self.dim} {position}" for position in positions]
-        return [str(label) for label in self.labels[positions]]
+            return [f"{self.dim} {position}" for position in which]
+        return [str(label) for label in self.labels[which]]
 
 
 def layout_of(*axes: Axis) -> Layout:

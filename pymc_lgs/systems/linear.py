@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy import sparse
 
+from pymc_lgs.newdata.tables import loading, transposed
 from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis, floats
 from pymc_lgs.systems.prior import identity
@@ -44,6 +45,7 @@ class LinearGaussianSystem(StaticSystem):
     1.0
     """
 
+    @loading
     def __init__(
         self,
         *,
@@ -57,6 +59,7 @@ class LinearGaussianSystem(StaticSystem):
     ) -> None:
         spread = the_one_given(prior_cov=prior_cov, prior_precision=prior_precision)
         noise = the_one_given(noise_cov=noise_cov, noise_precision=noise_precision)
+        weights = transposed(weights, (None, *getattr(prior_mean, "dims", ())))
         matrix = read_weights(weights, "weights")
         shape = () if matrix.ndim == 2 else _prior_shape(prior_mean, *spread)
         size = matrix.shape[1] if matrix.ndim == 2 else shape[0] if shape else 1
@@ -67,6 +70,7 @@ class LinearGaussianSystem(StaticSystem):
         sensor = Sensor(matrix_rows, rows.vector(offset, "offset"), read_noise(*noise, rows), rows)
         super().__init__(prior_mean, spread, latents, sensor, matrix.ndim == 0 and not shape)
 
+    @loading
     def update(
         self,
         y: Any,
@@ -103,6 +107,7 @@ class LinearGaussianSystem(StaticSystem):
             matrix, rows = _read_rows(latents, matrix, weights, offset, noise and noise[1])
         return self._updated(y, sensor.moved_to(matrix, rows, offset, noise))
 
+    @loading
     def to_pymc(self, y: Any = None, **parameters: Any) -> "pm.Model":
         """Write the system as a plain PyMC model with the variables ``"z"`` and ``"y"``.
 

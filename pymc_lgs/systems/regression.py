@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.newdata.tables import loading
 from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
@@ -37,6 +38,7 @@ class LinearRegression(StaticSystem):
         Whether to put a coefficient ``"Intercept"`` first. The prior covers it too.
     """
 
+    @loading
     def __init__(
         self,
         X: Any,
@@ -67,6 +69,7 @@ class LinearRegression(StaticSystem):
             latents = Axis(size + intercept, dim, labels)
         super().__init__(prior_mean, spread, latents, sensor, scalar=False)
 
+    @loading
     def predict(self, y: Any, X: Any, *, noise: bool = False, noise_sd: Any = None) -> Gaussian:
         """Return the posterior of the regression line at new rows, or of new observations.
 
@@ -89,6 +92,7 @@ class LinearRegression(StaticSystem):
         sensor = self._sensor_at(X, noise_sd if noise else 1.0)
         return self._seen_by(sensor, self._prior.condition(self._sensor.observe(y)), noise)
 
+    @loading
     def update(self, y: Any, *, X: Any = None, noise_sd: Any = None) -> Self:
         """Return a new regression whose prior is the posterior given `y`.
 
@@ -105,6 +109,7 @@ class LinearRegression(StaticSystem):
         """
         return self._updated(y, self._sensor_at(X, noise_sd))
 
+    @loading
     def to_pymc(self, y: Any = None, **parameters: Any) -> "pm.Model":
         """Write the regression as a plain PyMC model with the variables ``"beta"`` and ``"y"``.
 

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.tables import transposed
 from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.problem import AffineMap, Block
 from pymc_lgs.systems.chunks import Reduced, is_chunked, reduce_rows
@@ -46,6 +47,8 @@ def read_rows(columns: Axis, matrix: Any, source: Any, name: str, *others: Any) 
 
     `matrix` was read from `source`. The rows take the labels of `others` if it has none.
     """
+    if getattr(transposed(source, (None, columns.dim)), "dims", ()) != getattr(source, "dims", ()):
+        matrix, source = matrix.T, source.T
     if matrix.ndim == 1 and (columns.size == 1 or not matrix.shape[0]):
         matrix = matrix.reshape(-1 if matrix.shape[0] else 0, columns.size)
     if matrix.ndim != 2 or matrix.shape[1] != columns.size:

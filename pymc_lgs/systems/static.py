@@ -11,6 +11,7 @@ from scipy import sparse
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, Layout, NoisyGaussian, SolvedGaussian
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.tables import loading
 from pymc_lgs.process import public
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.problem import AffineMap
@@ -41,6 +42,7 @@ class StaticSystem:
         """The distribution of the latents before `y` is seen, which must be proper."""
         return self._prior.gaussian(self._layout(self._prior.axis))
 
+    @loading
     def posterior(self, y: Any) -> Gaussian:
         """Return the distribution of the latents given the data.
 
@@ -57,6 +59,7 @@ class StaticSystem:
         solution = self._prior.condition(self._sensor.observe(y))
         return SolvedGaussian(solution, self._prior.latents, self._layout(self._prior.axis))
 
+    @loading
     def log_evidence(self, y: Any) -> float:
         """Return ``log p(y)``, for `y` as in `posterior`. An improper prior raises a ValueError."""
         before = self._prior.solution.log_normalizer

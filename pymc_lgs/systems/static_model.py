@@ -94,10 +94,12 @@ def _declare_y(
                 _declare_reduced(pt.atleast_1d(latents), reduced, noise.value if unknown else 1.0)
                 return
     scalar = latents.ndim == 0 and sensor.axis.size == 1
-    dims: tuple[str, ...] = () if scalar else (declare.add_dim(sensor.axis),)
+    dims: tuple[str, ...] = () if scalar else (declare.add_dim(sensor.axis.labelled_by(y)),)
     mean = _signal(latents, sensor, columns, variables.get(sensor.name), dims)
     if "offset" in variables or sensor.offset.any():
-        mean = mean + variables.get("offset", sensor.offset)
+        mean = mean + variables.get("offset", _by_row("offset", sensor.offset, dims, variables))
+    if replacement is None and noise.keyword == "sigma":
+        noise = noise._replace(value=_by_row("noise_sd", noise.value, dims, variables))
     values = None if y is None else sensor.axis.readings(y)
     if values is not None:
         values = values[:, 0] if scalar else values
@@ -108,15 +110,20 @@ def _declare_y(
     declare.declare_observed(mean, noise, values, dims)
 
 
+def _by_row(name: str, values: Array, dims: tuple[str, ...], variables: dict[str, Any]) -> Any:
+    """Hold an input in `pm.Data` if it has a value for each row and has not been replaced."""
+    by_row = dims and values.ndim and name not in variables
+    return declare.hold(name, values, dims) if by_row else values
+
+
 def _signal(
     latents: Any, sensor: Sensor, columns: Axis, weights: Any, dims: tuple[str, ...]
 ) -> Any:
     if weights is None and not dims:
         return sensor.loaded_weights.item() * latents
     if weights is None:
-        weights = sensor.loaded_weights
-        if isinstance(weights, np.ndarray):
-            weights = pm.Data(sensor.name, weights, dims=(*dims, declare.add_dim(columns)))
+        dims = (*dims, declare.add_dim(columns))
+        weights = declare.hold(sensor.name, sensor.loaded_weights, dims)
     elif weights.ndim == 1 and sensor.weights.shape[1] == 1:
         weights = weights[:, None]
     elif weights.ndim == 0 and not sensor.intercept:

@@ -1,6 +1,7 @@
 """Line up the posterior under test and the MCMC draws, element by element."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference.summary import element_names
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.plots.marginals import SAMPLE_DIMS, draws_in, labelled
 
 _FEWEST_DRAWS_PER_CHAIN = 100
@@ -121,9 +123,12 @@ def _flatten(variables: Sequence[xr.DataArray], templates: Sequence[xr.DataArray
                 f"{template.shape} in the posterior under test."
             )
         for dim in shared:
-            ours, theirs = template.get_index(dim), draws.get_index(dim)
-            if dim in template.indexes and ours.is_unique and ours.isin(theirs).all():
-                draws = draws.isel({dim: theirs.get_indexer(ours)})
+            if dim in template.indexes and draws.get_index(dim).is_unique:
+                ours, theirs = (as_index(side.get_index(dim)) for side in (template, draws))
+                # Labels that cannot be matched leave the order as it is, for the draws to judge.
+                with suppress(ValueError):
+                    order = positions(ours, theirs, f"'{dim}'")
+                    draws = draws.isel({dim: order}) if (order >= 0).all() else draws
         blocks.append(draws.values.reshape(template.size, *draws.shape[-2:]))
     return np.concatenate(blocks, dtype=float)
 

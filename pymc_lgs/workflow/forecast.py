@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
@@ -19,7 +20,13 @@ from pymc_lgs.limits import require_memory
 from pymc_lgs.newdata.change import Change, Key
 from pymc_lgs.newdata.continuation import Fresh
 from pymc_lgs.newdata.extension import Extension
-from pymc_lgs.newdata.guards import EntangledError, MisfitError, ReinterpretedError
+from pymc_lgs.newdata.guards import (
+    EntangledError,
+    MisfitError,
+    ReinterpretedError,
+    SkippedStepsError,
+)
+from pymc_lgs.newdata.imputation import require_observations
 from pymc_lgs.newdata.lineage import lineage
 from pymc_lgs.newdata.merging import Axis, Merged
 from pymc_lgs.solvers.linear_map import row_slices
@@ -33,10 +40,15 @@ _SECONDS_PER_ELEMENT = 2e-9
 def requested(change: Change, var_names: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
     """Return the variables that must be predicted, and those that are if they can be."""
     model = change.traced.model
+    wholes = {
+        part: whole.outline if whole.outline in change.imputed else whole.rv
+        for part, whole in change.wholes.items()
+        if whole.outline not in change.given
+    }
     if var_names is None:
-        whole = {f"{joined.name}_observed": joined for joined in change.imputed}
-        return [whole.get(rv.name, rv) for rv in model.observed_RVs], list(model.deterministics)
+        return [wholes.get(rv, rv) for rv in model.observed_RVs], list(model.deterministics)
     known = {v.name: v for v in (*model.basic_RVs, *model.deterministics)}
+    known |= {v.name: v for v in wholes.values()}
     names = [var_names] if isinstance(var_names, str) else var_names
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(known)}.")
@@ -82,6 +94,8 @@ class Forecast:
     ) -> None:
         self._change, self._point, self._noise, self._forgotten = change, point, noise, forgotten
         required, optional = requested(change, var_names)
+        for variable in required:
+            require_observations(change.traced.model, variable.name)
         extensions = self._extended(required)
         self.nodes = {v.name: self._selected(v, extensions) for v in required}
         for variable in optional:
@@ -98,11 +112,16 @@ class Forecast:
 
         old = change.traced.model.coords
         coords = {
-            dim: change.labels.get(dim, old[dim] if axis.kind == "labelled" else None)
+            dim: old[dim] if axis.kind == "labelled" else None
             for dim, axis in self._merged.axes.items()
             if isinstance(dim, str)
         }
-        self.labels = Labels(change.traced, Snapshot(change.traced).changed({}, coords))
+        coords |= {dim: tuple(labels) for dim, labels in change.labels.items() if dim in coords}
+        shown = Snapshot(change.traced).changed({}, coords)
+        shown.named_vars_to_dims |= {
+            v.name: change.keys[v] for v in required if _is_whole(change, v)
+        }
+        self.labels = Labels(change.traced, shown)
 
     def constants(self) -> dict[str, Array]:
         """Return the data that the predictions go with."""
@@ -162,8 +181,9 @@ class Forecast:
         change = self._change
         whole: set[Key] = set()
         fixed: set[Key] = set()
+        steps: dict[Key, pd.Index] = {}
         while True:
-            merged = Merged(change, whole, fixed, reuse=not self._forgotten)
+            merged = Merged(change, whole, fixed, steps, reuse=not self._forgotten)
             rows = {key: axis for key, axis in merged.axes.items() if axis.kind == "rows"}
             extensions = [Extension(merged, v, self._point, self._noise) for v in _readings(merged)]
             try:
@@ -173,8 +193,10 @@ class Forecast:
                 return extensions
             except EntangledError as error:
                 whole.add(error.key)
+            except SkippedStepsError as error:
+                steps[error.key] = error.steps
             except MisfitError:
-                if not (same := {key for key, a in rows.items() if len(a.placed) == a.old}):
+                if not (same := {key for key in rows if merged.may_be_old(key)}):
                     raise
                 fixed |= same
             except ReinterpretedError:
@@ -186,13 +208,19 @@ class Forecast:
     def _selected(self, variable: Any, extensions: list[Extension]) -> Node:
         *_, node = (extension.node(variable) for extension in extensions)
         axes = _axes(extensions[-1], variable)
-        if variable.name in self._forgotten and not any(a and a.kind == "rows" for a in axes):
+        if variable.name in self._forgotten and not (any(axes) and self._has_data(variable)):
             raise ValueError(f"An updated posterior holds no rows: '{variable.name}' needs `data`.")
         for k, axis in enumerate(axes):
             if axis is not None:
                 at = slice(len(axis.kept), None) if axis.kind != "labelled" else axis.placed
                 node = ops.move(itemgetter((*[slice(None)] * k, at)), node)
         return node
+
+    def _has_data(self, variable: Any) -> bool:
+        """Whether there are new values for all the forgotten data that a variable reads."""
+        change = self._change
+        read = lineage([variable], change.traced.model.free_RVs) - change.given.keys()
+        return not any(v.name in self._forgotten for v in read & {*change.traced.model.data_vars})
 
     def _require_used(self, extension: Extension, variables: list[Any]) -> None:
         """Refuse where holding a summary at its old value would ignore the new data altogether."""
@@ -215,6 +243,10 @@ def require_finite(name: str, values: Array) -> Array:
             "with no negative scale."
         )
     return values
+
+
+def _is_whole(change: Change, variable: Any) -> bool:
+    return any(variable is whole.rv for whole in change.wholes.values())
 
 
 def _axes(extension: Extension, variable: Any) -> list[Axis | None]:

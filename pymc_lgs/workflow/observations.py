@@ -19,6 +19,7 @@ from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import literal
 from pymc_lgs.inference.prior_mass import log_mass
+from pymc_lgs.newdata.imputation import require_observations
 
 _MAY_BE_WEIGHTED = (CustomDistRV, CustomSymbolicDistRV, ICARRV)
 _ADVICE = "Name the Gaussian likelihoods in `var_names`, or use `az.loo`."
@@ -98,6 +99,7 @@ class Observations:
         return quoted(shown)
 
     def _read(self, name: str) -> Array:
+        require_observations(self.traced.model, name)
         rv, _, value, _ = self.traced.variables[name]
         data = observed_values(self.traced, rv)
         if data.shape != value.shape:

@@ -132,7 +132,7 @@ def test_regression(chunked, replaced, tmp_path):
         regression.to_pymc(response, **changes)
     exact = lgs.LinearRegression(X, noise_sd=0.3 if replaced else sd, prior_sd=2, intercept=True)
     assert_same(model, "beta", exact.posterior(response), exact.log_evidence(response))
-    assert model.rvs_to_values[model["y"]].data.size == (5 if chunked else 49)
+    assert lgs.sample(1, model=model).observed_data["y"].size == (5 if chunked else 49)
 
 
 @pytest.mark.parametrize("data", [y, GAPPY[0]])
@@ -197,7 +197,8 @@ def test_shocks_that_are_known_to_be_zero_get_no_variables(slope):
     with pm.Model() as model:
         system.to_pymc(y, transition_cov=[0, slope and variable(slope)])
     assert_same(model, "x", system.smooth(y), system.log_likelihood(y))
-    assert model["x_shocks"].type.shape == (3, 1) if slope else "x_shocks" not in model
+    assert ("x_shocks" in model) == bool(slope)
+    assert not slope or lgs.posterior(model)["x_shocks"].mean.shape == (3, 1)
 
 
 def test_an_index_may_be_named_like_a_variable():
@@ -232,3 +233,73 @@ def test_nuts_agrees_with_the_collapsed_sampler(write):
         ours = lgs.sample(random_seed=0)
     theirs, scale = nuts.posterior["scale"], ours.posterior["scale"]
     assert abs(theirs.mean() - scale.mean()) < 0.25 * scale.std()
+
+
+YEARS = pd.Index(range(1990, 2030), name="year")
+
+
+@pytest.mark.parametrize("gap", [False, True])
+def test_a_local_level_forecasts_and_keeps_its_dates(gap):
+    series = pd.Series(np.arange(30.0), YEARS[:30])
+    series[2000] = np.nan if gap else 10
+    model = lgs.StateSpaceSystem(transition_cov=1, observation_cov=0.25).to_pymc(series)
+    ahead = lgs.predictive(model, coords={"year": range(2020, 2025)})["y"].mean
+    assert ahead.values == pytest.approx([28.793] * 5, abs=1e-3)
+    assert lgs.predict(model, draws=2)["predictions"]["y"].indexes["year"].equals(series.index)
+    for labelled in lgs.loo(model).elpd_i, lgs.sample(2, model=model).observed_data["y"]:
+        assert list(labelled[labelled.dims[0]]) == list(series.dropna().index)
+    assert_close(model["y_data"].get_value(), series.dropna().to_numpy())
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("noise", [[1, 2], [[1, 0.5], [0.5, 2]]])
+@pytest.mark.parametrize("missing", [np.s_[:0], np.s_[3], np.s_[3, 1]])
+@pytest.mark.parametrize("steps", [1, 2, 9])
+def test_a_system_forecasts_with_controls(noise, missing, steps):
+    rng = np.random.default_rng(0)
+    data, controls = rng.normal(size=(9, 2)), pd.Series(rng.normal(size=40), YEARS)
+    data[missing] = np.nan
+    data = pd.DataFrame(data, YEARS[:9])[:steps]
+    system = lgs.StateSpaceSystem(
+        transition=[[1, 1], [0, 0.9]], transition_cov=[0, 1], observation_cov=noise, control=[1, 2]
+    )
+    expected = system.forecast(data, 3, controls)
+    found = lgs.predictive(system.to_pymc(data, controls), {"controls": controls[steps:][:3]})
+    for name, gaussian in zip("xy", expected):
+        assert_close(found[name].mean.values, gaussian.mean.values)
+        assert_close(found[name].cov, gaussian.cov)
+
+
+def test_a_parameter_that_ends_with_the_data_is_data():
+    offset = np.cos(np.arange(6))
+    level = {"transition_cov": 1, "observation_cov": 1}
+    model = lgs.StateSpaceSystem(**level, observation_offset=offset[:4]).to_pymc(y)
+    found = lgs.predictive(model, {"observation_offset": offset[5:]}, {"time": [5]})["y"]
+    expected = lgs.StateSpaceSystem(**level, observation_offset=offset).forecast(y, 2).observations
+    assert_close([found.mean.item(), found.sd.item()], [expected.mean[1], expected.sd[1]])
+    with pytest.raises(ValueError, match="cannot be computed"):
+        longer = lgs.StateSpaceSystem(**level, observation_offset=offset)
+        lgs.predictive(longer.to_pymc(y), coords={"time": [6]})
+
+
+@pytest.mark.parametrize("data", [y, GAPPY[0]])
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+def test_a_regression_predicts(hold, data):
+    builder = lgs.LinearRegression(hold(W), noise_sd=[1, 2, 3, 4], prior_sd=2, intercept=True)
+    found = lgs.predictive(builder.to_pymc(data), {"X": hold(-W[:2]), "noise_sd": [5, 6]})["y"]
+    expected = builder.predict(data, -W[:2], noise_sd=[5, 6])
+    assert_close(found.mean.values, expected.mean)
+    assert_close(found.cov, expected.cov)
+
+
+@pytest.mark.parametrize("gap", [False, True])
+@pytest.mark.parametrize("marginal", [False, True])
+@pytest.mark.parametrize("kernel", [pm.gp.cov.ExpQuad(1, 2), 50 * pm.gp.cov.Matern32(1, 1)])
+def test_a_gaussian_process_predicts(kernel, marginal, gap):
+    inputs, new = np.linspace(0, 10, 200), [0.0, 3.33, 10.5, 14]
+    data = np.where(gap & (inputs % 3 < 1), np.nan, np.sin(inputs))
+    gp = lgs.GaussianProcessRegression(inputs, kernel, noise_sd=0.3, mean_func=1)
+    found = lgs.predictive(gp.to_pymc(data, marginal=marginal), {"X": new})["y"]
+    expected = gp.predict(data, new, noise=True)
+    assert_close(found.mean.values, expected.mean, 1e-7)
+    assert_close(found.cov, expected.cov, 1e-7)

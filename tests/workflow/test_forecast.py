@@ -2,7 +2,6 @@
 
 import arviz as az
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -55,7 +54,9 @@ def with_noise(signal):
     return conditional(signal + SD**2 * np.eye(len(signal)), Y)
 
 
-@pytest.mark.parametrize("times", [range(T, T + 3), range(T + 3), [T - 1, T, 2]])
+@pytest.mark.parametrize(
+    "times", [range(T, T + 3), range(T + 3), [T - 1, T, 2], [T + 9], [T + 5, 3, T + 1]]
+)
 @pytest.mark.parametrize("kind", SERIES)
 def test_future_steps(kind, times):
     rho, latent = SERIES[kind]
@@ -115,21 +116,11 @@ def test_a_series_that_cannot_continue(latent, reason):
         lgs.predictive(series(latent), coords={"time": [T]})
 
 
-@pytest.mark.parametrize("times", [[T + 1], [T + 1, T], [-1]])
+@pytest.mark.parametrize("times", [[-1], [T + 0.5]])
 @pytest.mark.parametrize("kind", SERIES)
-def test_times_that_are_not_the_next_steps(kind, times):
-    with pytest.raises(ValueError, match=f"follow {T - 1} in order and without gaps"):
+def test_times_that_are_no_later_steps(kind, times):
+    with pytest.raises(ValueError, match=f"not a step that follows {T - 1}"):
         lgs.predictive(series(SERIES[kind][1]), coords={"time": times})
-
-
-def test_months_are_steps_although_their_lengths_differ():
-    months = pd.date_range("2020", periods=T + 2, freq="MS", tz="UTC")
-    with pm.Model(coords={"time": months[:T]}) as model:
-        pm.Normal("y", walk(), SD, observed=Y, dims="time")
-    found = lgs.predictive(model, coords={"time": months[T:]})["y"]
-    assert_moments(found, *with_noise(autoregression(1, range(T + 2))))
-    with pytest.raises(ValueError, match="in order"):
-        lgs.predictive(model, coords={"time": months[T:][::-1]})
 
 
 def test_a_series_with_gaps():

@@ -4,12 +4,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.tables import loading
 from pymc_lgs.process import public
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
@@ -17,7 +19,10 @@ from pymc_lgs.systems.gp.fit import FunctionValues, ResolvedKernel
 from pymc_lgs.systems.gp.kernel import evaluate, is_random, with_exact_distances
 from pymc_lgs.systems.inputs import Axis, finite, is_symbolic, layout_of
 from pymc_lgs.systems.sensor import read_rows
-from pymc_lgs.systems.spread import checked_root, read_noise
+from pymc_lgs.systems.spread import read_noise
+
+# Times the trace of a kernel matrix, this outweighs what rounding takes from an eigenvalue.
+_ROUNDING = 4e-15
 
 
 @public
@@ -36,6 +41,7 @@ class GaussianProcessRegression:
         The prior mean.
     """
 
+    @loading
     def __init__(self, X: Any, cov_func: Any, *, noise_sd: Any, mean_func: Any = 0.0) -> None:
         values = finite(X, "X")
         self._columns = Axis.of(values.shape[1] if values.ndim == 2 else 1, "input", (X, 1))
@@ -45,6 +51,7 @@ class GaussianProcessRegression:
         self._prior_mean = _mean_at(mean_func, self._inputs)
         self._last_factor: tuple[Array, ResolvedKernel] | None = None
 
+    @loading
     def posterior(self, y: Any) -> Gaussian:
         """Return the distribution of the function at the rows of `X`.
 
@@ -72,6 +79,7 @@ class GaussianProcessRegression:
             mean, layout, factor, variances, prior_cov, cross_cov, np.flatnonzero(seen)
         )
 
+    @loading
     def predict(self, y: Any, X: Any, *, noise: bool = False, noise_sd: Any = None) -> Gaussian:
         """Return the distribution of the function at new inputs, or of new observations.
 
@@ -110,11 +118,13 @@ class GaussianProcessRegression:
         zeros = np.zeros(rows.size)
         return NoisyGaussian(function, IndependentGaussian(zeros, zeros + variances))
 
+    @loading
     def log_evidence(self, y: Any) -> float:
         """Return ``log p(y)``, for `y` as in `posterior`."""
         _, residuals, factor = self._fit(y)
         return factor.log_density(residuals)
 
+    @loading
     def to_pymc(
         self,
         y: Any = None,
@@ -149,29 +159,35 @@ class GaussianProcessRegression:
         if is_symbolic(noise_sd):
             sd = Scale.of_variable("noise_sd", noise_sd).value
         else:
-            sd = np.sqrt(
-                self._noise if noise_sd is None else _noise_variances(noise_sd, self._rows)
-            )
+            given = self._noise if noise_sd is None else _noise_variances(noise_sd, self._rows)
+            sd = np.sqrt(given)
         values = None if y is None else self._responses(y)
-        inputs, size = self._inputs, self._rows.size
-        mean = mean_func(inputs) if callable(mean_func) else mean_func
-        if not is_symbolic(mean):
-            mean = _mean_at(mean_func, inputs)
-        mean, kernel = pt.broadcast_to(mean, (size,)), cov_func(inputs)
+        rows, kept = self._rows.labelled_by(y), np.arange(self._rows.size)
+        if marginal and values is not None and np.isnan(values).any():
+            kept = np.flatnonzero(~np.isnan(values))
+            rows, values = Axis(len(kept), rows.dim, pd.Index(rows.coords)[kept]), values[kept]
+            sd = sd[kept] if sd.ndim else sd
         with declare.enclosing_model() as model:
-            dims = (declare.add_dim(self._rows),)
+            dims = (declare.add_dim(rows),)
+            inputs = declare.hold("X", self._inputs[kept], (*dims, declare.add_dim(self._columns)))
+            sd = declare.hold("noise_sd", sd, dims) if sd.ndim and not is_symbolic(sd) else sd
+            if isinstance(mean_func, pm.gp.mean.Mean):
+                mean = mean_func(inputs)
+            else:
+                mean = mean_func(self._inputs) if callable(mean_func) else mean_func
+                mean = mean if is_symbolic(mean) else finite(mean, "mean_func")
+                mean = mean[kept] if mean.ndim else mean
+            size, kernel = inputs.shape[0], cov_func(inputs)
+            mean = pt.broadcast_to(mean, (size,))
             if marginal:
                 cov = kernel + pt.eye(size) * sd**2
-                if values is not None and not (seen := ~np.isnan(values)).all():
-                    mean, cov, values = mean[seen], cov[seen][:, seen], values[seen]
-                    dims = (declare.add_dim(Axis(len(values), "observed")),)
                 declare.declare_observed(mean, Scale("cov", cov), values, dims)
                 return model
-            if is_random(kernel):
-                root = pt.linalg.cholesky(kernel + jitter * pt.eye(size))
-            else:
-                root = checked_root(evaluate(kernel, "cov_func", (size, size)), "cov_func")[1]
-            raw = pm.Normal("f_raw", shape=size if is_symbolic(root) else root.shape[1])
+            if not is_random(kernel):
+                known = evaluate(kernel, "cov_func", (rows.size, rows.size))
+                jitter = _ROUNDING * known.trace()
+            root = pt.linalg.cholesky(kernel + jitter * pt.eye(size))
+            raw = pm.Normal("f_raw", shape=size)
             function = pm.Deterministic("f", mean + pt.dot(root, raw), dims=dims)
             declare.declare_observed(function, Scale("sigma", sd), values, dims)
         return model

@@ -8,17 +8,19 @@ import pytensor
 import pytensor.tensor as pt
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.graph.trace import Tracer
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
 from pymc_lgs.systems.inputs import Axis, is_symbolic
 from pymc_lgs.systems.state_space.parameters import Axes, State, read_initial, window
+from pymc_lgs.systems.state_space.timeline import Schedule, Timeline
 
 
 class Outline(NamedTuple):
     """The dimensions of the model, and the step of the parameters at which it starts."""
 
     axes: Axes
-    time: Axis
+    time: Timeline
     state_axes: tuple[Axis, ...]
     series_axes: tuple[Axis, ...]
     elapsed: int
@@ -50,43 +52,81 @@ class Term(NamedTuple):
         return isinstance(value, np.ndarray) and np.array_equal(value, np.eye(len(value)))
 
 
-def write_model(
-    outline: Outline,
-    start: State,
-    stacks: dict[str, Array],
-    y: Array,
-    inputs: Array,
-    parameters: dict[str, Any],
-) -> pm.Model:
-    """Write ``"x"`` and ``"y"`` into the enclosing model or a new one."""
+def replaced(
+    axes: Axes, stacks: dict[str, Array], schedules: dict[str, Schedule], parameters: dict[str, Any]
+) -> tuple[dict[str, Term], dict[str, Schedule]]:
+    """Return each parameter and the schedules of those that vary, with some replaced."""
     declare.check_parameters(parameters, (*stacks, "initial_mean", "initial_cov"))
-    given = {name: declare.tensor_or_array(value) for name, value in parameters.items()}
-    terms = {name: _term(name, given.get(name), stacks[name], outline) for name in stacks}
-    noise = _noise(terms["observation_cov"], bool(outline.series_axes))
+    terms, kept = {}, {name: s for name, s in schedules.items() if parameters.get(name) is None}
+    for name, stack in stacks.items():
+        value = declare.tensor_or_array(parameters.get(name))
+        if is_symbolic(value):
+            terms[name] = term = _shaped(name, value, axes)
+            kept |= {name: Schedule(Tracer()(term.value).shape[0])} if term.varies else {}
+            continue
+        if value is not None:
+            stack = axes.read(name, value)
+            kept |= axes.schedule(name, value, stack)
+        terms[name] = Term(stack, True) if len(stack) > 1 else Term(stack[0], False)
+    return terms, kept
+
+
+def write_model(
+    outline: Outline, start: State, stacks: dict[str, Term], inputs: Array, given: dict[str, Any]
+) -> pm.Model:
+    """Write ``"x"`` and ``"y"`` into the enclosing model or a new one.
+
+    Every length in time follows the dimension, so that new labels extend the model.
+    """
+    stacks = {name: _laid(name, term, outline) for name, term in stacks.items()}
+    count, y = outline.axes.shocks.size, outline.time.values
+    active = _active_shocks(stacks["transition_cov"], given.get("transition_cov"), count)
+    _require_positive(stacks["observation_cov"], bool(outline.series_axes))
     with declare.enclosing_model() as model:
-        time = declare.add_dim(outline.time)
-        states = _declare_first(start, given, outline.axes.states)[None]
-        if len(y) > 1:
-            written, count = parameters.get("transition_cov"), outline.axes.shocks.size
-            active = _active_shocks(terms["transition_cov"], written, count)
-            states = _follow(states, terms, _declare_pushes(terms, inputs, len(y) - 1, active))
+        time = declare.add_dim(outline.time.axis)
+        steps = model.dim_lengths[time]
+        terms = {name: _held(name, term, outline, time) for name, term in stacks.items()}
+        first = _declare_first(start, given, outline.axes.states)[None]
+        pushes = pt.zeros((steps - 1, 1)) + terms["transition_offset"].value
+        if outline.axes.controls.size:
+            rows, columns = time if len(inputs) == len(y) else None, outline.axes.controls
+            controls = declare.hold("controls", inputs, (rows, declare.add_dim(columns)))
+            pushes += terms["control"].times(controls[pt.arange(steps - 1)])
+        if active.any():
+            pushes += _declare_shocks(terms, steps - 1, active)
+        states = _follow(first, terms["transition"], pushes)
         dims = (time, *map(declare.add_dim, outline.state_axes))
         pm.Deterministic("x", states if outline.state_axes else states[:, 0], dims=dims)
         mean = terms["observation"].times(states) + terms["observation_offset"].value
         if not outline.series_axes:
             mean, y = mean[:, 0], y[:, 0]
+        noise = _noise(terms["observation_cov"], bool(outline.series_axes))
         declare.declare_observed(mean, noise, y, (time, *map(declare.add_dim, outline.series_axes)))
     return model
 
 
-def _term(name: str, replacement: Any, stack: Array, outline: Outline) -> Term:
-    steps = outline.time.size - (not name.startswith("observation"))
-    if is_symbolic(replacement):
-        value, varies = _shaped(name, replacement, outline.axes)
-        return Term(value[outline.elapsed : outline.elapsed + steps] if varies else value, varies)
-    stack = stack if replacement is None else outline.axes.read(name, replacement)
-    used = window(stack, name, outline.elapsed, steps)
-    return Term(used, True) if len(used) > 1 else Term(used[0], False)
+def _laid(name: str, term: Term, outline: Outline) -> Term:
+    """Return a parameter from the first step of the data on."""
+    if not term.varies:
+        return term
+    stack = term.value[outline.time.entries(name)]
+    if not is_symbolic(stack):
+        steps = outline.time.axis.size - (not name.startswith("observation"))
+        window(stack, name, outline.elapsed, steps)  # raises if it is too short
+    return Term(stack[outline.elapsed :] if outline.elapsed else stack, True)
+
+
+def _held(name: str, term: Term, outline: Outline, time: str) -> Term:
+    """Return the entries that the model's steps use. Those that end with the data are `pm.Data`."""
+    if not term.varies:
+        return term
+    value, is_root = term.value, name.endswith("_cov")
+    if not is_symbolic(value) and len(value) == outline.time.axis.size and term.rank + is_root < 3:
+        data = declare.hold(name, value**2 if is_root else value, (time, *[None] * term.rank))
+        value = pt.sqrt(data) if is_root else data
+    steps = pm.modelcontext(None).dim_lengths[time] - int(not name.startswith("observation"))
+    # Unlike a slice, an index fails where the entries run out.
+    return Term(pt.as_tensor(value)[pt.arange(steps)], True)
 
 
 def _shaped(name: str, value: Any, axes: Axes) -> Term:
@@ -110,18 +150,22 @@ def _shaped(name: str, value: Any, axes: Axes) -> Term:
     return Term(value, value.ndim > len(sizes))
 
 
+def _require_positive(root: Term, has_series_axis: bool) -> None:
+    if not (is_symbolic(root.value) or (root.rank == 2 and has_series_axis) or root.value.all()):
+        raise ValueError("PyMC needs every variance in `observation_cov` to be positive.")
+
+
 def _noise(root: Term, has_series_axis: bool) -> Scale:
     value = root.value
     if root.rank == 2 and has_series_axis:
         return Scale("cov", value @ value.mT)
-    if not is_symbolic(value) and not value.all():
-        raise ValueError("PyMC needs every variance in `observation_cov` to be positive.")
     value = value[..., 0] if root.rank == 2 else value
     return Scale("sigma", value if has_series_axis else value[..., 0])
 
 
 def _declare_first(start: State, given: dict[str, Any], states: Axis) -> Any:
-    mean, cov = given.get("initial_mean", start.mean), given.get("initial_cov")
+    mean = declare.tensor_or_array(given.get("initial_mean", start.mean))
+    cov = declare.tensor_or_array(given.get("initial_cov"))
     if not is_symbolic(mean):
         mean = states.vector(mean, "initial_mean")
     if is_symbolic(cov):
@@ -143,23 +187,18 @@ def _active_shocks(root: Term, written: Any, count: int) -> Array:
     return np.ones(count, bool)
 
 
-def _declare_pushes(terms: dict[str, Term], inputs: Array, moves: int, active: Array) -> Any:
-    """Return all that is added to the state at each transition."""
-    pushes = pt.zeros((moves, 1)) + terms["transition_offset"].value
-    if inputs.size:
-        pushes += terms["control"].times(pt.as_tensor(inputs))
-    if not active.any():
-        return pushes
+def _declare_shocks(terms: dict[str, Term], moves: Any, active: Array) -> Any:
+    """Return the noise that is added to the state at each transition."""
     root, columns = terms["transition_cov"], np.flatnonzero(active)
     shocks = pm.Normal("x_shocks", shape=(moves, len(columns)))
     noise = Term(root.value[..., columns], root.varies).times(shocks)
     if root.rank == 1:
         noise = Term(np.eye(len(active))[:, columns], False).times(noise)
-    return pushes + terms["selection"].times(noise)
+    return terms["selection"].times(noise)
 
 
-def _follow(first: Any, terms: dict[str, Term], pushes: Any) -> Any:
-    transition = terms["transition"]
+def _follow(first: Any, transition: Term, pushes: Any) -> Any:
+    pushes = pushes + pt.zeros(first.type.shape)
     if transition.is_identity:
         return pt.concatenate([first, pushes]).cumsum(axis=0)
 

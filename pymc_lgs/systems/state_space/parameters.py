@@ -6,11 +6,13 @@ A stack of length one holds at every step.
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+import xarray as xr
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.systems.inputs import Axis, finite, floats, labels_of
+from pymc_lgs.newdata.tables import labels_of, transposed
+from pymc_lgs.systems.inputs import Axis, finite, floats
 from pymc_lgs.systems.spread import Covariance, checked_root, read_spread
+from pymc_lgs.systems.state_space.timeline import Schedule, ordered_times, time_first
 
 
 class State(NamedTuple):
@@ -46,9 +48,19 @@ class Axes(NamedTuple):
             "observation_cov": (self.series, self.series),
         }[name]
 
+    def schedule(self, name: str, value: Any, stack: Array) -> dict[str, Schedule]:
+        """Return the schedule of a parameter under its name, if it varies in time."""
+        value = time_first(value)
+        if isinstance(value, xr.DataArray):
+            value = transposed(value, [None, *(axis.dim for axis in self.of(name))])
+        return {name: Schedule(len(stack), labels_of(value, 0))} if len(stack) > 1 else {}
+
     def read(self, name: str, value: Any) -> Array:
         """Return a parameter as a stack. Covariances become sds, or Cholesky-like roots."""
-        axes, values = self.of(name), finite(value, name)
+        axes, value = self.of(name), time_first(value)
+        dims = [axis.dim for axis in axes]
+        value = transposed(transposed(value, dims), [None, *dims])
+        values = finite(value, name)
         if name.endswith("_cov"):
             return _read_roots(name, value, values, axes[0])
         sizes = tuple(axis.size for axis in axes)
@@ -61,7 +73,7 @@ class Axes(NamedTuple):
         if len(axes) == 1 and values.shape == (*sizes, 1) and sizes[0] > 1:
             return axes[0].arrange(values, value, name)[None]
         if sizes == (1,) and values.ndim == 1 and len(values) > 1:
-            require_ordered(labels_of(value, 0), name)
+            ordered_times(labels_of(value, 0), name)
             return values[:, None]
         return _aligned_stack(name, value, values, axes)
 
@@ -74,7 +86,7 @@ def _aligned_stack(name: str, value: Any, values: Array, axes: tuple[Axis, ...])
             f"(steps, {', '.join(map(str, sizes))}) if it varies in time."
         )
     if values.shape != sizes:
-        require_ordered(labels_of(value, 0), name)
+        ordered_times(labels_of(value, 0), name)
     for position, axis in enumerate(axes, -len(axes)):
         values = axis.align(values, value, position, name)
     return np.ascontiguousarray(values[None] if values.shape == sizes else values)
@@ -82,7 +94,7 @@ def _aligned_stack(name: str, value: Any, values: Array, axes: tuple[Axis, ...])
 
 def _read_roots(name: str, value: Any, values: Array, axis: Axis) -> Array:
     if values.ndim == 1 and axis.size == 1 and len(values) > 1:
-        require_ordered(labels_of(value, 0), name)
+        ordered_times(labels_of(value, 0), name)
         variances = values[:, None]
     elif values.ndim < 2 or values.shape == (axis.size, 1):
         variances = np.zeros((1, axis.size)) + axis.arrange(values, value, name)
@@ -146,17 +158,6 @@ def read_initial(mean: Any, cov: Any, states: Axis) -> State:
     root = spread.root if isinstance(spread, Covariance) else np.diag(np.sqrt(spread[0]))
     centre = np.zeros(size) + states.vector(mean, "initial_mean")
     return State(centre, root, np.eye(size)[:, flat], int(flat.sum()))
-
-
-def require_ordered(times: pd.Index | None, name: str) -> None:
-    """Raise if labels that stand for times are out of order."""
-    if times is None or not (times.dtype.kind in "iufmM" or isinstance(times, pd.PeriodIndex)):
-        return
-    if not times.is_monotonic_increasing:
-        raise ValueError(
-            f"The index of `{name}` is not increasing, so its order in time is ambiguous. "
-            "Sort it, or pass a plain array."
-        )
 
 
 def window(stack: Array, name: str, start: int, steps: int) -> Array:

@@ -8,13 +8,14 @@ import numpy as np
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.tables import loading
 from pymc_lgs.process import public
 from pymc_lgs.systems.inputs import Axis, floats, layout_of
 from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
 from pymc_lgs.systems.state_space.passes import ForwardPass
 from pymc_lgs.systems.state_space.results import Filtered, Forecast, Path, Readings
 from pymc_lgs.systems.state_space.taped import Keep, Motion, Sensing
-from pymc_lgs.systems.state_space.timeline import future_of, read_controls, read_series
+from pymc_lgs.systems.state_space.timeline import Past, Schedule, Timeline
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -56,6 +57,7 @@ class StateSpaceSystem:
         A column for each element of the transition noise.
     """
 
+    @loading
     def __init__(
         self,
         *,
@@ -99,18 +101,24 @@ class StateSpaceSystem:
         }
         self._stacks = {name: self._axes.read(name, value) for name, value in given.items()}
         self._state = read_initial(initial_mean, initial_cov, states)
+        self._schedules: dict[str, Schedule] = {}
+        for name, value in given.items():
+            self._schedules |= self._axes.schedule(name, value, self._stacks[name])
         self._elapsed = 0
+        self._past: Past | None = None
         # The axes that results have beside time.
         self._state_axes = (states,) if square else ()
         self._series_axes = (series,) if len(seen) > 1 or (square and not seen) else ()
 
+    @loading
     def filter(self, y: Any, controls: Any = None) -> Filtered:
         """Return the state at each step, given the observations up to that step.
 
         Parameters
         ----------
         y : array_like
-            A row for each step and a column for each series. NaN means missing.
+            A row for each step and a column for each series. NaN means missing, and so does a
+            step that the index skips.
         controls : array_like, optional
             A row for each step. Row ``t`` moves the state from step ``t`` to the next.
 
@@ -121,6 +129,7 @@ class StateSpaceSystem:
         """
         return Filtered(*self._run(y, controls, "states"))
 
+    @loading
     def smooth(self, y: Any, controls: Any = None) -> Path:
         """Return the joint posterior of all the states, for arguments as in `filter`.
 
@@ -131,6 +140,7 @@ class StateSpaceSystem:
         """
         return Path(*self._run(y, controls, "tape"))
 
+    @loading
     def log_likelihood(self, y: Any, controls: Any = None) -> float:
         """Return the log density of `y`, for arguments as in `filter`.
 
@@ -138,15 +148,20 @@ class StateSpaceSystem:
         """
         return self._run(y, controls, "last")[0].log_likelihood
 
+    @loading
     def update(self, y: Any, controls: Any = None) -> Self:
         """Return the system that starts at the step after `y`, which is one step or many.
 
         Filtering the next observations with it continues where `y` ended.
         """
-        values, time = read_series(y, self._axes.series)
-        inputs = read_controls(controls, self._axes.controls, time, time.size, time.size)
-        return self._after(values, inputs)
+        time = self._timeline(y)
+        inputs = time.controls(controls, self._axes.controls, time.axis.size)
+        system = copy(self)
+        system._state = self._on(time)._after(time.values, inputs)._state
+        system._elapsed, system._past = self._elapsed + len(time.rows), time.recent
+        return system
 
+    @loading
     def forecast(self, y: Any, steps: int, controls: Any = None) -> Forecast:
         """Return the states and observations of the steps after `y`.
 
@@ -166,13 +181,14 @@ class StateSpaceSystem:
         """
         if not isinstance(steps, int | np.integer) or steps < 1:
             raise ValueError(f"`steps` must be a positive integer, not {steps!r}.")
-        values, time = read_series(y, self._axes.series)
-        require_memory(4 * steps * values.shape[1], f"A {steps:,}-step forecast", "Shorten it.")
-        total, future = time.size + steps, future_of(time, steps)
-        inputs = read_controls(controls, self._axes.controls, time, total, total - 1)
-        ahead = self._after(values, inputs[: time.size])
+        size = 4 * steps * self._axes.series.size
+        require_memory(size, f"A {steps:,}-step forecast", "Shorten it.")
+        time = self._timeline(y, steps)
+        values, future, moves = time.values, time.future, time.axis.size + steps - 1
+        inputs = time.controls(controls, self._axes.controls, moves)
+        ahead = self._on(time)._after(values, inputs[: len(values)])
         unseen = np.full((steps, values.shape[1]), np.nan)
-        forward = ahead._forward(unseen, inputs[time.size :], steps - 1, "tape")
+        forward = ahead._forward(unseen, inputs[len(values) : moves], steps - 1, "tape")
         readings = Readings(
             forward,
             ahead._window("observation", steps),
@@ -182,6 +198,7 @@ class StateSpaceSystem:
         )
         return Forecast(Path(forward, layout_of(future, *self._state_axes)), readings)
 
+    @loading
     def to_pymc(self, y: Any, controls: Any = None, **parameters: Any) -> "pm.Model":
         """Write the system as a plain PyMC model with the states ``"x"`` and the data ``"y"``.
 
@@ -197,26 +214,36 @@ class StateSpaceSystem:
         pymc.Model
             The enclosing model if there is one, or else a new one.
         """
-        from pymc_lgs.systems.state_space.model import Outline, write_model
+        from pymc_lgs.systems.state_space.model import Outline, replaced, write_model
 
-        values, time, inputs = self._read(y, controls)
+        stacks, schedules = replaced(self._axes, self._stacks, self._schedules, parameters)
+        time = Timeline(y, self._axes.series, schedules, self._elapsed, self._past)
+        inputs = self._controls(time, controls)
         outline = Outline(self._axes, time, self._state_axes, self._series_axes, self._elapsed)
-        return write_model(outline, self._state, self._stacks, values, inputs, parameters)
+        return write_model(outline, self._state, stacks, inputs, parameters)
 
     def __repr__(self) -> str:
         return f"StateSpaceSystem(states={self._axes.states.size}, series={self._axes.series.size})"
 
-    def _read(self, y: Any, controls: Any) -> tuple[Array, Axis, Array]:
-        values, time = read_series(y, self._axes.series)
-        if not time.size:
+    def _timeline(self, y: Any, ahead: int = 0) -> Timeline:
+        return Timeline(y, self._axes.series, self._schedules, self._elapsed, self._past, ahead)
+
+    def _on(self, time: Timeline) -> Self:
+        """Return the system whose parameters have an entry for each step of a series."""
+        system = copy(self)
+        system._stacks = {name: stack[time.entries(name)] for name, stack in self._stacks.items()}
+        return system
+
+    def _controls(self, time: Timeline, controls: Any) -> Array:
+        if not time.axis.size:
             raise ValueError("`y` has no steps. Use NaN for a step without an observation.")
-        inputs = read_controls(controls, self._axes.controls, time, time.size, time.size - 1)
-        return values, time, inputs
+        return time.controls(controls, self._axes.controls, time.axis.size - 1)
 
     def _run(self, y: Any, controls: Any, keep: Keep) -> tuple[ForwardPass, Layout]:
-        values, time, inputs = self._read(y, controls)
-        forward = self._forward(values, inputs, time.size - 1, keep)
-        return forward, layout_of(time, *self._state_axes)
+        time = self._timeline(y)
+        inputs, moves = self._controls(time, controls), time.axis.size - 1
+        forward = self._on(time)._forward(time.values, inputs[:moves], moves, keep)
+        return forward, layout_of(time.axis, *self._state_axes)
 
     def _after(self, values: Array, inputs: Array) -> Self:
         system = copy(self)

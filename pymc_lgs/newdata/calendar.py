@@ -1,0 +1,213 @@
+"""The regular calendar that labels of time lie on, so that steps can be counted between them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.newdata.labels import kind_of
+
+_MOST_STEPS = 2 * 10**7
+# Labels that are mostly apart lie on a calendar only if they fill at least this share of it.
+_LEAST_FILL = 1 / 20
+_FEWEST_WEEKS = 3
+_FLOAT_SLACK = 0.02
+_DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
+_WORKING_WEEK = (True,) * 5 + (False,) * 2
+
+type Ticks = Callable[[Array], pd.Index]
+"""From numbers of steps since the first label to labels."""
+
+
+class Calendar(NamedTuple):
+    """A regular sequence of times.
+
+    Attributes
+    ----------
+    ticks : callable
+        Gives the time at each of some steps.
+    steps : ndarray
+        The step of each label that the calendar was found for, from 0.
+    """
+
+    ticks: Ticks
+    steps: Array
+
+    @property
+    def length(self) -> int:
+        """The number of steps from the first label to the last, both included."""
+        return int(self.steps[-1]) + 1
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some steps have no label."""
+        return self.length > len(self.steps)
+
+    def steps_of(self, times: pd.Index) -> Array:
+        """Return the step of each time, with -1 for one that the calendar does not come to."""
+        return _steps(self.ticks, times, self.length)
+
+
+def as_times(labels: pd.Index) -> pd.Index | None:
+    """Return labels as numbers, dates or durations, if they are or spell such."""
+    kind = kind_of(labels)
+    if kind != "strings" or not len(labels):
+        timed = kind in ("numbers", "dates", "durations") and labels.dtype.kind != "b"
+        return labels if timed else None
+    spellings: dict[str, Callable[[pd.Index], pd.Index]] = {
+        r"\d{1,18}": lambda text: text.astype(int),
+        r"\d{4}-\d\d": partial(pd.PeriodIndex, freq="M"),
+        r"\d{4}-?Q[1-4]": partial(pd.PeriodIndex, freq="Q"),
+        r"\d{4}-\d\d-\d\d.*": partial(pd.to_datetime, format="ISO8601"),
+    }
+    for pattern, read in spellings.items():
+        if labels.str.fullmatch(pattern).all():
+            try:
+                return read(labels)
+            except ValueError:  # a season such as "2019-20", or offsets that differ
+                return None
+    return None
+
+
+def calendars(times: pd.Index) -> list[Calendar]:
+    """Return the calendars that hold ordered times in the fewest steps, the likeliest first.
+
+    There is none for irregular times. There are several where a few labels leave it open, as the
+    days of one working week do.
+    """
+    found = []
+    for ticks in _candidates(times):
+        steps = _steps(ticks, times, len(times))
+        if (steps < 0).any():
+            continue
+        stride, moves = max(np.gcd.reduce(steps), 1), np.diff(steps)
+        mostly_adjacent = 2 * np.count_nonzero(moves == stride) > len(moves)
+        if mostly_adjacent or len(times) * stride >= _LEAST_FILL * steps[-1]:
+            found.append(Calendar(partial(_strided, ticks, stride), steps // stride))
+    return [c for c in found if c.length == min(other.length for other in found)]
+
+
+def spelt(times: pd.Index, steps: Array, labels: pd.Index) -> pd.Index:
+    """Return times as labels, of which some are given with their steps."""
+    if kind_of(times) == kind_of(labels) and labels.dtype.kind != "f":
+        return times.rename(labels.name)
+    every = (times.astype(str) if kind_of(labels) == "strings" else times).to_numpy(object, True)
+    every[steps] = labels
+    return pd.Index(every.tolist(), name=labels.name)
+
+
+def _strided(ticks: Ticks, stride: int, steps: Array) -> pd.Index:
+    return ticks(stride * steps)
+
+
+def _steps(ticks: Ticks, times: pd.Index, count: int) -> Array:
+    """Find times in a sequence, by doubling `count` until it has passed them all."""
+    first, second = ticks(np.arange(2))
+    last = times.max() if second > first else times.min()
+    with suppress(OverflowError, pd.errors.OutOfBoundsDatetime, pd.errors.OutOfBoundsTimedelta):
+        while count <= _MOST_STEPS and (ticks(np.array([count]))[0] < last) == (second > first):
+            count *= 2
+        if count <= _MOST_STEPS and (grid := ticks(np.arange(count + 1))).is_unique:
+            if grid.dtype.kind != "f":
+                return grid.get_indexer(times)
+            return grid.get_indexer(times, "nearest", tolerance=_FLOAT_SLACK * abs(second - first))
+    return np.full(len(times), -1)
+
+
+def _candidates(times: pd.Index) -> Iterator[Ticks]:
+    """Yield sequences that begin at the first time, and that the others may lie on."""
+    if isinstance(times, pd.PeriodIndex):
+        unit = np.gcd.reduce(np.diff(times.asi8)) or 1
+        unit *= -1 if times[-1] < times[0] else 1
+        yield lambda k: pd.PeriodIndex.from_ordinals(times.asi8[0] + unit * k, freq=times.freq)
+        return
+    if isinstance(times, pd.DatetimeIndex):
+        if times.freq is not None:
+            yield partial(_by_frequency, times[0], times.freq)
+            return
+        if times[0] < times[-1]:
+            yield from _civil(times)
+    if len(times) > 1:
+        yield _even(times)
+    elif times.dtype.kind == "i":
+        yield lambda k: pd.Index(times[0] + k)
+
+
+def _even(times: pd.Index) -> Ticks:
+    """Return the longest even steps that reach all the times."""
+    moves = (times[1:] - times[:-1]).to_numpy()
+    if moves.dtype.kind != "f":
+        whole = moves.astype(np.int64)
+        unit = (np.gcd.reduce(whole) * np.sign(whole[0])).astype(moves.dtype)
+        return lambda k: pd.Index(k * unit) + times[0]
+    shortest = moves[abs(moves).argmin()]
+    typical = np.mean(moves[abs(moves) < 1.5 * abs(shortest)])
+    unit = (times[-1] - times[0]) / np.round(moves / typical).sum()
+    return lambda k: pd.Index(times[0] + k * unit)
+
+
+def _civil(times: pd.DatetimeIndex) -> Iterator[Ticks]:
+    """Yield sequences that follow the wall clock: months, days of the week and hours of the day."""
+    clock = times.tz_localize(None)
+    days = clock.to_numpy().astype("datetime64[D]")
+    hours, day_count = np.unique(clock.to_numpy() - days), len(np.unique(days))
+    first = int(np.searchsorted(hours, clock.to_numpy()[0] - days[0]))
+
+    def ticks(dates: Callable[[Array], Any], steps: Array) -> pd.Index:
+        day, hour = np.divmod(steps + first, len(hours))
+        return pd.DatetimeIndex(dates(day) + hours[hour]).tz_localize(
+            times.tz, ambiguous=np.ones(len(steps), bool), nonexistent="shift_forward"
+        )
+
+    if len(hours) == 1 and day_count > 1:
+        month = days[0].astype("datetime64[M]")
+        day = int(clock.day.max())
+        rules = [(31, None), (day, None), (1, "forward"), (31, "backward")]
+        yield from (partial(ticks, partial(_monthly, month, *rule)) for rule in rules)
+        if len(times) > 3:
+            yield partial(ticks, partial(_nth_weekday, month, clock[0]))
+        dated = np.where(clock.is_month_end, 31, clock.day)
+        if len(twice := np.unique(dated)) == 2 and 15 in twice and len(times) > 3:
+            yield partial(ticks, partial(_half_monthly, month, twice, int(dated[0] == twice[1])))
+    # Hours that recur day after day, as those of trading do, are all the hours that there are.
+    sessions = day_count >= 3 and 4 * len(times) >= 3 * len(hours) * day_count
+    if len(hours) == 1 or sessions:
+        seen = tuple(np.bincount(clock.day_of_week, minlength=7) > 0)
+        for week in dict.fromkeys([(True,) * 7, _WORKING_WEEK, seen]):
+            if all(np.greater_equal(week, seen)) and _is_evident(week, days, day_count):
+                yield partial(ticks, partial(np.busday_offset, days[0], weekmask=list(week)))
+
+
+def _is_evident(week: tuple[bool, ...], days: Array, count: int) -> bool:
+    """Whether it can hardly be chance that `count` days all fall on some days of the week."""
+    dense = 4 * count >= 3 * np.busday_count(days[0], days[-1] + _DAY, list(week))
+    if week == _WORKING_WEEK:
+        return dense or count >= 5 * _FEWEST_WEEKS
+    return all(week) or (dense and days[-1] - days[0] >= 7 * _FEWEST_WEEKS * _DAY)
+
+
+def _monthly(first: Any, day: Any, roll: Any, steps: Array) -> Array:
+    """Return one day of each month, or the last that it has, rolled on to a working day."""
+    months = first + steps * _MONTH
+    last = (months + _MONTH).astype("M8[D]") - _DAY
+    days = np.minimum(months.astype("M8[D]") + (day - 1) * _DAY, last)
+    return days if roll is None else np.busday_offset(days, 0, roll)
+
+
+def _nth_weekday(first: Any, date: pd.Timestamp, steps: Array) -> Array:
+    """Return the day that `date` is in its month, such as the third Friday, for each month."""
+    starts, week = _monthly(first, 1, None, steps), np.arange(7) == date.day_of_week
+    return np.busday_offset(starts, (date.day - 1) // 7, "forward", week)
+
+
+def _half_monthly(first: Any, days: Array, start: int, steps: Array) -> Array:
+    months, half = np.divmod(steps + start, 2)
+    return _monthly(first, days[half], None, months)
+
+
+def _by_frequency(first: pd.Timestamp, frequency: Any, steps: Array) -> pd.Index:
+    return pd.date_range(first, periods=steps.max(initial=0) + 1, freq=frequency)[steps]
