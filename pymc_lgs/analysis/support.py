@@ -16,7 +16,7 @@ from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, literal, ordered
 
 type Claim = tuple[Node, float]
-"""That elements of a node have a value: infinity of either sign, zero or false, or else true."""
+"""That elements of a node have a value: an infinity, NaN, zero or false, or else true."""
 
 type Rule = tuple[Sequence[Claim], Callable[..., Node]]
 """The claims that another follows from, and how their masks make its own."""
@@ -24,7 +24,22 @@ type Rule = tuple[Sequence[Claim], Callable[..., Node]]
 _NEVER = literal(False)
 _COPIES = ops.Label | ops.Reshape | ops.Move
 _EXACT_ON_INTEGERS = {"abs", "add", "cast", "mul", "neg", "sub", "sum", "switch"}
+_ARITHMETIC = {"abs", "add", "mul", "neg", "reciprocal", "sqr", "sub", "truediv"}
+_DOMAINS = {"log": 0.0, "log1p": -1.0, "sqrt": 0.0}  # where each begins
 _IF_GREATER = {"gt": True, "ge": True, "lt": False, "le": False}
+# Whether any of the operands, or all, must have a value for the result to have it.
+_QUANTIFIERS = {
+    (name, value): quantifier
+    for value, quantifier, names in [
+        (-np.inf, any, "add sum minimum min cast"),
+        (-np.inf, all, "maximum max"),
+        (False, any, "and all mul prod cast"),
+        (False, all, "or any add sum"),
+        (True, any, "or any cast"),
+        (True, all, "and all mul"),
+    ]
+    for name in names.split()
+}
 
 
 def excluded(densities: Sequence[Node], conditions: Sequence[Node]) -> Node:
@@ -56,7 +71,7 @@ def _keeps_integers(node: Node) -> bool:
 def _rule(exact: set[Node], node: Node, value: float) -> Rule:
     """Say how to find the elements of a node that have the value beyond doubt."""
     if node in exact:
-        mask = ops.compare(ps.neq, node, 0) if value is True else ops.compare(ps.eq, node, value)
+        mask = _equal(node, value)
         return (), lambda: mask if mask.sources or constant(mask).any() else _NEVER
     op, inputs = node.op, node.inputs
     if not inputs:
@@ -67,26 +82,41 @@ def _rule(exact: set[Node], node: Node, value: float) -> Rule:
     if isinstance(op, ops.Check):
         failures = [(condition, False) for condition in inputs[1:] if op.otherwise == value]
         return [alike[0], *failures], lambda own, *failed: _any(own, *map(_anywhere, failed))
-    if isinstance(op, ops.Reduce):
-        if (op.name, value) in (("sum", -np.inf), ("all", False), ("prod", 0), ("any", True)):
-            return alike, partial(_along, node, ps.or_)
-        if (op.name, value) in (("all", True), ("any", False)):
-            return alike, partial(_along, node, ps.and_)
-    elif op.name == "switch":
+    if op.name == "switch":
         grounds = [(inputs[0], True), alike[1], (inputs[0], False), alike[2]]
-        return grounds, lambda yes, first, no, second: _any(_all(yes, first), _all(no, second))
-    elif node.dtype == BOOL and not np.isinf(value):
-        return _logical(op.name, inputs, value)
-    elif op.name == "cast" or (op.name, value) in (("mul", 0), ("add", -np.inf)):
-        return alike, _any
-    elif np.isinf(value):
+        return grounds, partial(_switched, node)
+    if (quantifier := _QUANTIFIERS.get((op.name, value))) is not None:
+        if isinstance(op, ops.Reduce):
+            return alike, partial(_along, node, ps.or_ if quantifier is any else ps.and_)
+        return alike, _any if quantifier is any else _all
+    if value is np.nan:
+        return _undefined(node)
+    if np.isinf(value):
         return _infinite(op.name, inputs, value)
-    return (), _any
+    if op.name == "exp" and not value:
+        return [(inputs[0], -np.inf)], _any
+    return _logical(op.name, inputs, value)
+
+
+def _equal(node: Node, value: float) -> Node:
+    if value is np.nan:
+        return ops.compare(ps.isnan, node)
+    return ops.compare(ps.neq, node, 0) if value is True else ops.compare(ps.eq, node, value)
+
+
+def _switched(node: Node, yes: Node, first: Node, no: Node, second: Node) -> Node:
+    """A branch that is a constant needs its condition beyond doubt. Others have their own proof."""
+    condition, *branches = node.inputs
+    if branches[0].sources:
+        yes = ops.compare(ps.neq, condition, 0)
+    if branches[1].sources:
+        no = ops.compare(ps.eq, condition, 0)
+    return _any(_all(yes, first), _all(no, second))
 
 
 def _logical(name: str, inputs: Sequence[Node], truth: float) -> Rule:
-    if name in ("and", "or"):
-        return [(node, truth) for node in inputs], _all if (name == "and") == truth else _any
+    if name == "isnan" and truth:
+        return [(inputs[0], np.nan)], _any
     if name == "invert":
         return [(inputs[0], not truth)], _any
     if name in _IF_GREATER:
@@ -94,6 +124,14 @@ def _logical(name: str, inputs: Sequence[Node], truth: float) -> Rule:
     if name == ("neq" if truth else "eq"):
         return (), partial(_any, ops.compare(ps.gt, *inputs), ops.compare(ps.lt, *inputs))
     return (), _any
+
+
+def _undefined(node: Node) -> Rule:
+    """PyMC bounds the function of a draw by asking where its inverse is NaN."""
+    grounds = [(source, np.nan) for source in node.inputs]
+    if node.op.name in _DOMAINS:
+        return grounds, partial(_any, ops.compare(ps.lt, node.inputs[0], _DOMAINS[node.op.name]))
+    return grounds if node.op.name in _ARITHMETIC else (), _any
 
 
 def _infinite(name: str, inputs: Sequence[Node], value: float) -> Rule:

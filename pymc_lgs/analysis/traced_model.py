@@ -1,13 +1,15 @@
 """A PyMC model read into nodes: its free variables and the terms of its log density."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pymc as pm
 
 from pymc_lgs.analysis import coordinates, restatements
+from pymc_lgs.analysis.degree import Degrees
 from pymc_lgs.analysis.densities import log_densities
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered
@@ -219,12 +221,12 @@ class TracedModel:
             axes = coordinates.zero_sum_axes(first, self.model.rvs_to_transforms.get(first))
             support = getattr(first.owner.op, "ndim_supp", None)
             covered = support is None or axes == list(range(first.ndim - support, first.ndim))
-            values = [self._value_in_own_density(rv) for rv in rvs]
-            densities = log_densities(rvs, self.tracer, values, bool(axes) and covered)
+            derive = partial(log_densities, rvs, self.tracer, sums_to_zero=bool(axes) and covered)
+            densities = derive([self._value_in_own_density(rv, derive) for rv in rvs])
         for rv, density in zip(rvs, densities):
             self._add(rv.name, self._role(rv), density)
 
-    def _value_in_own_density(self, rv: Any) -> Node:
+    def _value_in_own_density(self, rv: Any, derive: Callable[[], list[Node]]) -> Node:
         """Return a variable's value, unlabelled where a logarithm may then cancel its transform.
 
         A prior with a latent in it is also evaluated from draws of the value, and needs the label.
@@ -233,5 +235,7 @@ class TracedModel:
         if own is None or own.transform is None:
             return value
         sources = Node(None, [self.tracer(x) for x in rv.owner.inputs], ()).sources
-        latent = any(v.input.sources & sources for v in self.variables.values() if not v.transform)
+        bits = [v.input.sources & sources for v in self.variables.values() if not v.transform]
+        densities = derive() if any(bits) else []
+        latent = any(not Degrees(bit).faults(node, 2) for bit in bits if bit for node in densities)
         return value if latent else value.inputs[0]

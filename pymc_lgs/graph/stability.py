@@ -48,6 +48,8 @@ def _safer(name: str, node: Node, first: Node, *others: Node) -> Node | None:
         return combine(ps.expm1, first.inputs[0])
     if name == "add":
         return _from_its_floor(node)
+    if name == "pow" and _equals(others[0], -1):
+        return stabilised(combine(ps.reciprocal, first))
     if name in ("truediv", "reciprocal") and (odds := _added_to(node.inputs[-1], 1)):
         if named(odds, "exp") and (name == "reciprocal" or _equals(first, 1)):
             return _sigmoid(_neg(odds.inputs[0]))
@@ -227,6 +229,9 @@ def _is_never_negative(node: Node, depth: int = 0) -> bool:
     if named(node, "neg") and named(node.inputs[0], "expm1"):
         exponent = node.inputs[0].inputs[0]
         return named(exponent, "neg") and _is_never_negative(exponent.inputs[0], depth + 1)
+    if node.operation in ("pow", "switch"):
+        operands = node.inputs[:1] if named(node, "pow") else node.inputs[1:]
+        return depth < _DEEPEST and all(_is_never_negative(n, depth + 1) for n in operands)
     passes_on = node.operation in _KEEPS_SIGN or isinstance(node.op, _COPIES | ops.Label)
     return (
         passes_on

@@ -15,6 +15,7 @@ from pymc_lgs.arrays import Seed
 from pymc_lgs.inference import bambi, options
 from pymc_lgs.inference.additions import Additions
 from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.far_inputs import with_centred_kernels
 from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.process import public
@@ -92,6 +93,7 @@ def sample(
         # PyMC takes a list of seeds, but not an array.
         seed = random_seed.tolist() if isinstance(random_seed, np.ndarray) else random_seed
         names = None if var_names is None else additions.names
+        model = with_centred_kernels(model)
         idata = pm.sample(
             model=model, random_seed=seed, var_names=names, **options.for_pymc(settings)
         )
