@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from pytensor.ifelse import ifelse
+from pytensor import ifelse
 from pytest import approx
 from scipy import special, stats
 
@@ -212,19 +212,19 @@ def test_unknown_length_scale_and_prediction_on_timestamps():
 
 
 def counts_on(origin):
-    days = np.arange(12.0)[:, None] / 2
-    with pm.Model(coords={"day": range(12)}) as model:
+    days = np.arange(24.0)[:, None] / 2
+    with pm.Model(coords={"day": range(24)}) as model:
         length = pm.Gamma("length", 4, 2, initval=1.5)
         gp = pm.gp.Latent(cov_func=pm.gp.cov.Matern32(1, length))
         f = gp.prior("f", pm.Data("t", origin + days), dims="day")
-        pm.Poisson("y", pt.exp(f), observed=np.arange(12) // 2, dims="day")
+        pm.Poisson("y", pt.exp(f), observed=np.arange(24) // 4, dims="day")
     return model
 
 
 def test_pymc_is_given_kernels_that_keep_their_digits():
     near, far = counts_on(0.0), counts_on(1.7e9)
     assert with_centred_kernels(near) is near
-    point = {"length_log__": 0.3, "f_rotated_": np.cos(np.arange(12.0))}
+    point = {"length_log__": 0.3, "f_rotated_": np.cos(np.arange(24.0))}
     with pytensor.config.change_flags(cxx=""):
         found, expected = (
             m.compile_logp(mode=PYTHON)(point) for m in (with_centred_kernels(far), near)
@@ -240,6 +240,7 @@ def test_counts_on_timestamps():
         )
         for origin in (1.7e9, 0.0)
     )
+    assert far.posterior.attrs["route"] == "pm.sample"
     assert far.posterior["f"].dims == near.posterior["f"].dims and "t" in far.constant_data
     means = [idata.posterior["f"].mean(["chain", "draw"]).values for idata in (far, near)]
     assert means[0] == approx(means[1], abs=0.15)
