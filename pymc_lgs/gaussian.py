@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from scipy import linalg
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.limits import require_memory
 from pymc_lgs.newdata.labels import as_index, positions
+from pymc_lgs.newdata.seal import Seal
 from pymc_lgs.process import public
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.linear_map import LinearMap
@@ -75,9 +76,16 @@ class Gaussian(ABC):
         Dense matrices over the elements in C order.
     """
 
+    _seal = Seal()
+
     def __init__(self, mean: Array, layout: Layout | None = None) -> None:
         self._mean = mean
         self._layout = layout or Layout(mean.shape)
+
+    def _sealed(self, seal: Seal) -> Self:
+        """Make the parts that are computed later check the arrays that they may read."""
+        self._seal = seal
+        return self
 
     @abstractmethod
     def _variances(self) -> Array:
@@ -99,12 +107,14 @@ class Gaussian(ABC):
     @cached_property
     def sd(self) -> Any:
         """The standard deviation of each element."""
+        self._seal.check()
         return self._layout.show(np.sqrt(self._variances()), copy=False)
 
     @cached_property
     def cov(self) -> Array:
         """The covariance of the elements in C order."""
         self._require_matrices(2, "covariance")
+        self._seal.check()
         return self._covariance()
 
     @cached_property
@@ -131,6 +141,7 @@ class Gaussian(ABC):
 
     @cached_property
     def _root(self) -> Array:
+        self._seal.check()
         with blas.threads_for(self._mean.size**3):
             root = self._cholesky()
         if root is None:
@@ -180,6 +191,7 @@ class Gaussian(ABC):
         """
         size = self._mean.size
         require_memory(2 * draws * size, f"{draws:,} draws of {size:,} elements", "Ask for fewer.")
+        self._seal.check()
         flat = self._deviations(draws, np.random.default_rng(random_seed))
         flat += self._mean
         return flat.reshape(draws, *self._layout.shape)

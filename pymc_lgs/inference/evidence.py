@@ -57,7 +57,7 @@ def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
     require_no_point_masses(traced)
     conditional = Conditional(traced, analysis.gaussian)
     if analysis.kind == "exact":
-        return Evidence(Posterior(conditional).log_evidence, 0.0)
+        return Evidence(Posterior(conditional, lasting=False).log_evidence, 0.0)
 
     mass, doubt = log_prior_mass(conditional, conditional.start), 0.0
     rng = np.random.default_rng(random_seed)

@@ -9,19 +9,19 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
 
-from pymc_lgs.analysis.conditional import Conditional, side_by_side, total
+from pymc_lgs.analysis.conditional import Conditional, total
 from pymc_lgs.analysis.omissions import require_icar_factors
 from pymc_lgs.analysis.report import examine
-from pymc_lgs.analysis.traced_model import TracedModel, Variable, root_model
+from pymc_lgs.analysis.traced_model import root_model
 from pymc_lgs.arrays import Array, Seed
-from pymc_lgs.errors import quoted
 from pymc_lgs.graph import ops
-from pymc_lgs.graph.evaluate import Plan, constant
+from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.symbolic import restate
+from pymc_lgs.inference.consistency import is_sampled, marginal_near, require_posterior
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.provenance import require_same_fit
+from pymc_lgs.inference.provenance import require_same_fit, variable_draws
 from pymc_lgs.inference.results import Labels, reported
 from pymc_lgs.process import public
 
@@ -80,6 +80,8 @@ def recover(
     """
     conditional = split(model)
     require_same_fit(idata, conditional.traced, "Sample again.")
+    if is_sampled(idata):
+        require_posterior(idata, conditional, hyperparameter_draws(idata, conditional))
     names = reported(conditional.traced.model, var_names)
     return recovered(idata, conditional, names, np.random.default_rng(random_seed))
 
@@ -96,35 +98,6 @@ def split(model: Any) -> Conditional:
 def hyperparameter_draws(idata: xr.DataTree, conditional: Conditional) -> dict[Node, Array]:
     """Return a trace's draws of each hyperparameter's value, chain after chain."""
     return variable_draws(idata, conditional.traced, conditional.hyperparameters)
-
-
-def variable_draws(
-    idata: xr.DataTree, traced: TracedModel, variables: Sequence[Variable]
-) -> dict[Node, Array]:
-    """Return a trace's draws of each variable's value, chain after chain."""
-    posterior, labels = idata["posterior"].to_dataset(), Labels(traced)
-    if absent := [v.rv.name for v in variables if v.rv.name not in posterior]:
-        raise ValueError(f"`idata` has no draws of {quoted(absent)}.")
-    given = {}
-    for variable in variables:
-        name, node = variable.rv.name, variable.value
-        draws = posterior[name].transpose("chain", "draw", ...)
-        if draws.shape[2:] != node.shape:
-            raise ValueError(f"'{name}' has shape {draws.shape[2:]} in `idata`, not {node.shape}.")
-        layout = labels.layout(name, node.shape)
-        if set(draws.dims[2:]) == set(layout.dims or ()):
-            draws = draws.transpose(..., *(layout.dims or ()))
-            for dim, wanted in (layout.coords or {}).items():
-                if not np.array_equal(draws[dim], wanted) and set(draws[dim].values) == set(wanted):
-                    draws = draws.sel({dim: wanted})
-        given[node] = draws.to_numpy().astype(node.dtype, copy=False).reshape(-1, *node.shape)
-    return given
-
-
-def marginal_near(conditional: Conditional, given: dict[Node, Array]) -> Marginal:
-    """Return a `Marginal` that is tuned to draws of the hyperparameters."""
-    last = Plan(conditional.coefficient_nodes, list(given))(*(b[-1:] for b in given.values()))
-    return Marginal(conditional, side_by_side(last, 1)[0])
 
 
 def recovered(

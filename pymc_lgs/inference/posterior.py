@@ -30,6 +30,8 @@ from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.summary import summary_table
 from pymc_lgs.inference.updating import History, updated
+from pymc_lgs.newdata.seal import Seal
+from pymc_lgs.newdata.tables import loaded
 from pymc_lgs.process import public
 
 
@@ -51,11 +53,15 @@ class Posterior:
         The factorisation that was chosen.
     """
 
-    def __init__(self, conditional: Conditional, history: History | None = None) -> None:
+    def __init__(
+        self, conditional: Conditional, history: History | None = None, *, lasting: bool = True
+    ) -> None:
         self._solved = solved(conditional)
         conditional, self._solution = self._solved.conditional, self._solved.solution
         self._conditional, self._traced, self._history = conditional, conditional.traced, history
         self._traced.model = Snapshot(self._traced)
+        # One that is used at once and dropped is spared the pass over the data.
+        self._seal = self._traced.model.seal() if lasting else Seal()
         self._forgotten = history.forgotten if history else frozenset()
         self._model = self._traced.model.without(self._forgotten)
         self._labels = Labels(self._traced, self._model)
@@ -72,6 +78,7 @@ class Posterior:
     @cached_property
     def log_evidence(self) -> float:
         """The log probability of the data, log p(y). An improper prior raises a ValueError."""
+        self._seal_for(self.names).check()
         with self._lock:
             return self.log_normalizer - log_prior_mass(self._conditional, NO_THETA[0])
 
@@ -79,9 +86,8 @@ class Posterior:
         with self._lock:
             if name not in self._gaussians:
                 node = self._affine(name)
-                self._gaussians[name] = self._solved.gaussian(
-                    node, self._labels.layout(name, node.shape)
-                )
+                layout = self._labels.layout(name, node.shape)
+                self._gaussians[name] = self._gaussian([name], node, layout)
             return self._gaussians[name]
 
     def __contains__(self, name: str) -> bool:
@@ -111,9 +117,8 @@ class Posterior:
         nodes = [self._affine(name) for name in names]
         size = sum(node.size for node in nodes)
         with self._lock:
-            return self._solved.gaussian(
-                ops.take(np.arange(size), *nodes), Layout((size,), ("element",))
-            )
+            node = ops.take(np.arange(size), *nodes)
+            return self._gaussian(names, node, Layout((size,), ("element",)))
 
     def summary(
         self, var_names: Sequence[str] | None = None, ci_prob: float = 0.89
@@ -158,6 +163,7 @@ class Posterior:
         xarray.DataTree
         """
         require_counts(draws=draws, chains=chains)
+        self._seal.check()
         began, rng, count = time.perf_counter(), np.random.default_rng(random_seed), draws * chains
         with self._lock:
             recorder = Recorder(self._conditional, reported(self._model, var_names), count)
@@ -200,6 +206,9 @@ class Posterior:
         ValueError
             If the batch is not just more rows that are independent given the latents.
         """
+        # The earlier values of the batch's own data are not read again.
+        data = loaded(data)
+        self._seal.check([repr(name) for name in data])
         with self._lock:
             conditional, history = updated(self._traced, self._seen, data, coords)
         return Posterior(conditional, history)
@@ -227,11 +236,13 @@ class Posterior:
     @contextmanager
     def opened(self) -> Iterator[tuple[Conditional, frozenset[str]]]:
         """Lend the library the density, and the names whose rows an update has dropped."""
+        self._seal.check()
         with self._lock:
             yield self._conditional, self._forgotten
 
     def __reduce__(self) -> tuple:
         # The factorisation is redone on loading, because traced nodes belong to one process.
+        self._seal.check()
         used = {term.node for term in self._conditional.terms}
         kept = [term.node in used for term in self._traced.terms]
         with self._lock:
@@ -240,10 +251,21 @@ class Posterior:
 
     @cached_property
     def _seen(self) -> History:
-        return History.of(self._solved, self._history)
+        return History.of(self._solved, self._history, self._seal)
 
     def __repr__(self) -> str:
         return f"Posterior of {quoted(self.names)} (log normalizer {self.log_normalizer:.6g})"
+
+    def _gaussian(self, names: Sequence[str], node: Node, layout: Layout) -> Gaussian:
+        seal = self._seal_for(names)
+        seal.check()
+        return self._solved.gaussian(node, layout)._sealed(seal)
+
+    def _seal_for(self, names: Sequence[str]) -> Seal:
+        """Return what reading some variables must check. A few latents need only their factor."""
+        variables = [self._traced.variables.get(name) for name in names]
+        plain = all(v is not None and not v.has_own_coordinates for v in variables)
+        return self._seal.for_factor(len(self._solution.mean)) if plain else self._seal
 
     def _affine(self, name: str) -> Node:
         if name in self._forgotten:

@@ -112,7 +112,7 @@ def _integrated(
 ) -> xr.DataTree | None:
     """Return draws by the best route that integrates, or None if there is none."""
     if analysis.kind == "exact":
-        exact = Posterior(Conditional(traced, analysis.gaussian))
+        exact = Posterior(Conditional(traced, analysis.gaussian), lasting=False)
         return exact.sample(settings["draws"], settings["chains"], rng, names)
 
     count = settings["draws"] * settings["chains"]

@@ -4,12 +4,14 @@ from collections.abc import Collection, Mapping
 from copy import copy
 from typing import Any
 
+import numpy as np
 from pytensor.tensor import TensorConstant
 
 from pymc_lgs.analysis.traced_model import TracedModel
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import ordered
 from pymc_lgs.newdata.lineage import all_inputs, is_shared_array
+from pymc_lgs.newdata.seal import Seal
 
 
 class Snapshot:
@@ -54,6 +56,17 @@ class Snapshot:
             for listed in (self.data_vars, self.observed_RVs, self.deterministics)
         )
         return other
+
+    def seal(self) -> Seal:
+        """Return checksums of the arrays that the model or its user can still write to."""
+        arrays = []
+        for variable, value in self.data.items():
+            shared = is_shared_array(variable)
+            source = variable.get_value(borrow=True) if shared else getattr(variable, "data", None)
+            if type(value) is type(source) is np.ndarray and np.may_share_memory(value, source):
+                unnamed = f"An array of shape {value.shape} in the model"
+                arrays.append((repr(variable.name) if variable.name else unnamed, value))
+        return Seal(arrays)
 
     def traced(self) -> TracedModel:
         """Read the model with the snapshot's data."""

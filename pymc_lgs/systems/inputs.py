@@ -23,7 +23,10 @@ def is_symbolic(value: Any) -> bool:
 
 
 def floats(value: Any, name: str) -> Array:
-    """Return a dense float64 array in which NaN stands for every kind of missing value."""
+    """Return a dense float64 array in which NaN stands for every kind of missing value.
+
+    A large one may share its memory with `value`.
+    """
     if isinstance(value, pd.Series | pd.DataFrame):
         return _pandas_floats(value, name)
     if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value[:1])):
@@ -65,8 +68,9 @@ def require_finite(values: Array, name: str) -> Array:
 
 
 def finite(value: Any, name: str) -> Array:
-    """Return a float64 array with no missing or infinite element."""
-    return require_finite(floats(value, name), name)
+    """Return a new float64 array with no missing or infinite element."""
+    values = require_finite(floats(value, name), name)
+    return values.copy() if values.size > COPIED_ELEMENTS else values
 
 
 def responses(y: Any) -> Array:

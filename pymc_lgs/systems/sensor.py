@@ -9,20 +9,22 @@ import xarray as xr
 from scipy import sparse
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.limits import require_memory
+from pymc_lgs.limits import COPIED_ELEMENTS, require_memory
+from pymc_lgs.newdata.seal import Seal
 from pymc_lgs.newdata.tables import transposed
 from pymc_lgs.solvers.linear_map import LinearMap, Part
 from pymc_lgs.solvers.problem import AffineMap, Block
 from pymc_lgs.systems.chunks import Reduced, is_chunked, reduce_rows
-from pymc_lgs.systems.inputs import Axis, finite
+from pymc_lgs.systems.inputs import Axis, finite, floats, require_finite
 from pymc_lgs.systems.prior import Likelihood
 from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, read_noise
 
 LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
+_UNSEALED = Seal()
 
 
 def read_weights(value: Any, name: str) -> Any:
-    """Return weights as a dense or CSR array. Chunked ones are checked later, as they are read."""
+    """Return weights as a dense or CSR array. Dense ones are checked later, by the sensor."""
     if isinstance(value, xr.DataArray) and is_chunked(value.data):
         value = value.data
     if is_chunked(value):
@@ -36,7 +38,7 @@ def read_weights(value: Any, name: str) -> Any:
             (finite(value.data, name), value.indices.copy(), value.indptr.copy()), value.shape
         )
     else:
-        value = finite(value, name)
+        value = floats(value, name)
     if value.ndim > 2:
         raise ValueError(f"`{name}` has shape {value.shape}, but must be a matrix.")
     return value
@@ -77,6 +79,8 @@ class Sensor:
         What the caller calls the weights.
     intercept : bool
         Whether a column of ones precedes the weights. It is never stored.
+    seal : Seal
+        Of weights that are held by reference.
     """
 
     weights: Any
@@ -85,15 +89,31 @@ class Sensor:
     axis: Axis
     name: str = "weights"
     intercept: bool = False
+    seal: Seal = _UNSEALED
+
+    def __post_init__(self) -> None:
+        if self.seal is not _UNSEALED:
+            return
+        dense = type(self.weights) is np.ndarray
+        borrowed = dense and self.weights.size > COPIED_ELEMENTS
+        seal = Seal([(f"`{self.name}`", self.weights)] if borrowed else [])
+        object.__setattr__(self, "seal", seal)
+        if dense and not (borrowed and seal.is_finite):
+            require_finite(self.weights, self.name)
+
+    @property
+    def loaded_weights(self) -> Any:
+        """The weights, in memory and as they were given."""
+        if is_chunked(self.weights):
+            return self._loaded
+        self.seal.check()
+        return self.weights
 
     @cached_property
-    def loaded_weights(self) -> Any:
-        """The weights, in memory."""
-        if not is_chunked(self.weights):
-            return self.weights
+    def _loaded(self) -> Array:
         instead = "`posterior`, `log_evidence`, `update` and `to_pymc` read it in chunks."
         require_memory(self.weights.size, f"Loading `{self.name}`", instead)
-        return finite(self.weights, self.name)
+        return require_finite(floats(self.weights, self.name), self.name)
 
     @property
     def signal(self) -> AffineMap:
@@ -124,6 +144,7 @@ class Sensor:
         return replace(
             self,
             weights=weights,
+            seal=self.seal if weights is self.weights and rows is self.axis else _UNSEALED,
             axis=rows,
             offset=self.offset if offset is None else rows.vector(offset, "offset"),
             noise=self.noise if noise is None else read_noise(*noise, rows),

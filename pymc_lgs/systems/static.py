@@ -57,7 +57,8 @@ class StaticSystem:
         Gaussian
         """
         solution = self._prior.condition(self._sensor.observe(y))
-        return SolvedGaussian(solution, self._prior.latents, self._layout(self._prior.axis))
+        found = SolvedGaussian(solution, self._prior.latents, self._layout(self._prior.axis))
+        return found._sealed(self._sensor.seal.for_factor(self._prior.size))
 
     @loading
     def log_evidence(self, y: Any) -> float:
@@ -133,7 +134,9 @@ class StaticSystem:
     def _seen_by(self, sensor: Sensor, solution: Solution, noise: bool = True) -> Gaussian:
         view = self._prior.compose(sensor.signal)
         signal = SolvedGaussian(solution, view, self._layout(sensor.axis))
-        return NoisyGaussian(signal, _noise_of(sensor)) if noise else signal
+        seal = self._sensor.seal.for_factor(self._prior.size)
+        found = NoisyGaussian(signal, _noise_of(sensor)) if noise else signal
+        return found._sealed(seal | sensor.seal)
 
     def _layout(self, axis: Axis) -> Layout:
         return Layout(()) if self._scalar and axis.size == 1 else layout_of(axis)

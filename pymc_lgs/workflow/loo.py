@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_lgs.analysis.conditional import side_by_side
-from pymc_lgs.analysis.traced_model import UnreadableModelError, root_model
+from pymc_lgs.analysis.conditional import Conditional, side_by_side
+from pymc_lgs.analysis.partition import partition
+from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError, root_model
 from pymc_lgs.arrays import Array, Seed
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference import bambi
+from pymc_lgs.inference.consistency import require_posterior
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.marginalize import hyperparameter_draws
 from pymc_lgs.inference.provenance import require_same_fit
@@ -84,13 +86,16 @@ def loo(
         conditional.verify(conditional.start)
         return exact_result(scores, labelled)
 
-    if idata is None:
+    brought = idata is not None
+    if idata is not None:
+        idata = bambi.as_sampled(model, idata)
+    else:
         names = [variable.rv.name for variable in conditional.hyperparameters]
         # Twice the draws that are needed, so that thinning leaves them nearly independent.
         idata = sample(-(-draws // 2), model=inner, var_names=names, random_seed=random_seed)
-    given, count = _thinned(
-        hyperparameter_draws(bambi.as_sampled(model, idata), conditional), draws
-    )
+    given, count = _thinned(hyperparameter_draws(idata, conditional), draws)
+    if brought:
+        _require_posterior_of(inner, idata)
     conditional.verify(conditional.start)
     scores_at = AtDraws(scorer, given)
     averages, totals = averaged(
@@ -122,6 +127,12 @@ def _require_fit_of(observations: Observations, idata: Any) -> None:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise TypeError("`idata` must be a DataTree with a posterior. Pass `groups` by keyword.")
     require_same_fit(idata, observations.traced, "Sample again, or leave `idata` out.")
+
+
+def _require_posterior_of(model: Any, idata: xr.DataTree) -> None:
+    traced = TracedModel(model)
+    conditional = Conditional(traced, partition(traced).gaussian)
+    require_posterior(idata, conditional, hyperparameter_draws(idata, conditional))
 
 
 def _thinned(given: dict[Node, Array], most: int) -> tuple[dict[Node, Array], int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,12 @@ from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import ordered
+from pymc_lgs.inference.consistency import is_sampled, require_posterior, require_same_latents
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.exact import posterior
-from pymc_lgs.inference.marginalize import recovered, variable_draws
+from pymc_lgs.inference.marginalize import hyperparameter_draws, recovered
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.inference.provenance import require_same_fit
+from pymc_lgs.inference.provenance import require_same_fit, variable_draws
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.lineage import all_inputs
@@ -82,12 +84,13 @@ def predict(
     Raises
     ------
     ValueError
-        If the new data would change what a fitted variable means. The message says how.
+        If the new data would change what a fitted variable means, or `idata` is of another model.
+        The message says how.
     """
     rng = np.random.default_rng(random_seed)
     counts = {"draws": draws, "chains": chains}
     require_counts(**{name: count for name, count in counts.items() if count is not None})
-    with _fit(model) as (source, traced, forgotten):
+    with _fit(model) as (source, traced, forgotten, own):
         change = Change(traced, data, coords)
         required, optional = requested(change, var_names)
         above = set(ordered([*required, *optional], all_inputs))
@@ -96,7 +99,7 @@ def predict(
         if idata is None:
             idata = _drawn(source, draws or 1000, chains or 4, names, rng)
         else:
-            idata = _completed(_first(idata, draws, chains), traced, names, rng)
+            idata = _completed(_first(idata, draws, chains), traced, own, names, rng)
         given = variable_draws(idata, traced, variables)
         point = {node: batch[:1] for node, batch in given.items()}
         forecast = Forecast(change, var_names, point, noise, forgotten)
@@ -139,7 +142,7 @@ def predictive(
     """
     fit = model if isinstance(model, Posterior) else posterior(model)
     with fit.opened() as (conditional, forgotten):
-        traced, rng = conditional.traced, np.random.default_rng(0)
+        seal, traced, rng = fit._seal, conditional.traced, np.random.default_rng(0)
         inputs = [variable.input for variable in traced.variables.values()]
         values = [variable.value for variable in traced.variables.values()]
         point = Plan(values, inputs)(*(rng.standard_normal((1, *node.shape)) for node in inputs))
@@ -169,22 +172,22 @@ def predictive(
     gaussians: dict[str, Gaussian] = {}
     for name, form in forms.items():
         layout = forecast.labels.layout(name, nodes[name].shape)
-        gaussians[name] = predictions.gaussian(form, layout)
+        gaussians[name] = predictions.gaussian(form, layout)._sealed(seal)
         require_finite(name, gaussians[name].mean.to_numpy())
     return gaussians
 
 
 @contextmanager
-def _fit(model: Any) -> Iterator[tuple[Any, TracedModel, frozenset[str]]]:
-    """Yield what to draw from, its traced model, and the variables that it has forgotten."""
+def _fit(model: Any) -> Iterator[tuple[Any, TracedModel, frozenset[str], Conditional | None]]:
+    """Yield what to draw from, its traced model, what it has forgotten, and any own density."""
     if isinstance(model, Posterior):
         with model.opened() as (conditional, forgotten):
-            yield model, conditional.traced, forgotten
+            yield model, conditional.traced, forgotten, conditional
         return
     analysis, traced = examine(root_model(model))
     if traced is None:
         raise analysis.refusal("This model cannot be read.")
-    yield traced.model, traced, frozenset()
+    yield traced.model, traced, frozenset(), None
 
 
 def _drawn(
@@ -210,12 +213,23 @@ def _first(idata: xr.DataTree, draws: int | None, chains: int | None) -> xr.Data
 
 
 def _completed(
-    idata: xr.DataTree, traced: TracedModel, names: list[str], rng: np.random.Generator
+    idata: xr.DataTree,
+    traced: TracedModel,
+    own: Conditional | None,
+    names: list[str],
+    rng: np.random.Generator,
 ) -> xr.DataTree:
     """Check that draws are of this fit, and add the Gaussian variables if they lack any."""
     require_same_fit(
         idata, traced, "Leave the model with the data of the fit, and pass the new data in `data`."
     )
-    if all(name in idata["posterior"] for name in names):
+    complete, sampled = all(name in idata["posterior"] for name in names), is_sampled(idata)
+    if complete and not sampled:
         return idata
-    return recovered(idata, Conditional(traced, partition(traced).gaussian), names, rng)
+    conditional = own or Conditional(traced, partition(traced).gaussian)
+    if sampled and all(v.rv.name in idata["posterior"] for v in conditional.hyperparameters):
+        confirmed = require_posterior(idata, conditional, hyperparameter_draws(idata, conditional))
+        if complete and not confirmed:
+            redraw = partial(recovered, conditional=conditional, names=conditional.gaussian)
+            require_same_latents(idata, conditional, partial(redraw, rng=np.random.default_rng(0)))
+    return idata if complete else recovered(idata, conditional, names, rng)
