@@ -31,7 +31,6 @@ from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.summary import summary_table
 from pymc_lgs.inference.updating import History, updated
 from pymc_lgs.newdata.seal import Seal
-from pymc_lgs.newdata.tables import loaded
 from pymc_lgs.process import public
 
 
@@ -206,9 +205,7 @@ class Posterior:
         ValueError
             If the batch is not just more rows that are independent given the latents.
         """
-        # The earlier values of the batch's own data are not read again.
-        data = loaded(data)
-        self._seal.check([repr(name) for name in data])
+        self._seal.check()
         with self._lock:
             conditional, history = updated(self._traced, self._seen, data, coords)
         return Posterior(conditional, history)
@@ -251,7 +248,7 @@ class Posterior:
 
     @cached_property
     def _seen(self) -> History:
-        return History.of(self._solved, self._history, self._seal)
+        return History.of(self._solved, self._history)
 
     def __repr__(self) -> str:
         return f"Posterior of {quoted(self.names)} (log normalizer {self.log_normalizer:.6g})"

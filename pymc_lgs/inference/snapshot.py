@@ -58,9 +58,12 @@ class Snapshot:
         return other
 
     def seal(self) -> Seal:
-        """Return checksums of the arrays that the model or its user can still write to."""
+        """Return checksums of the arrays that the user can still write to."""
         arrays = []
         for variable, value in self.data.items():
+            # `pm.Data` has made a copy, which nobody else refers to.
+            if variable in self.data_vars:
+                continue
             shared = is_shared_array(variable)
             source = variable.get_value(borrow=True) if shared else getattr(variable, "data", None)
             if type(value) is type(source) is np.ndarray and np.may_share_memory(value, source):

@@ -15,7 +15,6 @@ from pymc_lgs.inference.solving import NO_THETA, Solved
 from pymc_lgs.newdata.batch import DATA_ROLES, Batch, inputs_of
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.merging import is_old
-from pymc_lgs.newdata.seal import Seal
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.accuracy import TOLERANCE
 from pymc_lgs.solvers.parametric.family import Family
@@ -42,7 +41,7 @@ class History(NamedTuple):
     error: float = 0.0
 
     @classmethod
-    def of(cls, fit: Solved, earlier: "History | None", seal: Seal) -> "History":
+    def of(cls, fit: Solved, earlier: "History | None") -> "History":
         """Reduce all the data of a fit, which includes any `earlier` history."""
         conditional = fit.conditional
         traced, (forgotten, error) = (
@@ -58,7 +57,6 @@ class History(NamedTuple):
                 likelihood, loss = quotient(fit.solution, prior.family.at(coefficients), shift)
             if error + loss < _MOST_ERROR:
                 return cls(likelihood, forgotten, error + loss)
-        seal.check()
         terms = [term for term in conditional.terms if term.role in DATA_ROLES]
         return cls(_absorbed(traced, terms), forgotten, error)
 

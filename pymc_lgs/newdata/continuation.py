@@ -24,15 +24,15 @@ from pymc_lgs.analysis.extraction import Extraction
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
-from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import Node, Shape, literal
+from pymc_lgs.graph.node import Node, Shape
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.newdata.lineage import operation
-from pymc_lgs.newdata.merging import agree
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.family import Family
 from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
+
+_LOST_VARIANCE = 1e-6
 
 type Draw = Callable[[np.random.Generator, Shape, Sequence[Array]], Array]
 
@@ -190,22 +190,26 @@ def conditioned(
     return ops.combine(ps.add, new_mean, shift, _times(new_root, noise.input)), noise
 
 
-def continued_root(root: Node, before: Node, after: Node) -> Node | None:
-    """Return the Cholesky factor of a constant matrix that has grown, with the old `root` in it.
+def continued_root(root: Array, kernel: Array) -> Array:
+    """Go on with a pivoted Cholesky factorisation, for the rows that a kernel matrix has gained.
 
-    Factored afresh, a nearly singular kernel would round to another root, under which the fitted
-    latents mean something else. There is none unless `after` has `before` in its corner.
+    Each new row gets a column. Factored afresh, the matrix would have another root, under which
+    the fitted latents mean something else.
     """
-    if after.sources or after.ndim != 2 or not 0 < before.shape[0] < after.shape[0]:
-        return None
-    lower, matrix, count = constant(root), constant(after), before.shape[0]
-    if not (lower.diagonal() > 0).all() or not agree((constant(before), matrix[:count, :count])):
-        return None
-    link = solve_triangular(lower, matrix[count:, :count].T, lower=True, check_finite=False).T
-    rest = constant(linalg.cholesky(literal(matrix[count:, count:] - link @ link.T)))
-    if np.isnan(rest).any():
-        return None
-    return literal(np.block([[lower, np.zeros(link.T.shape)], [link, rest]]))
+    count, rank = root.shape
+    # A column's pivot is the row that it completes, and to which it gives the largest share.
+    ends = rank - 1 - (root[:, ::-1] != 0).argmax(axis=1)
+    shares = np.nan_to_num(abs(root) / np.linalg.norm(root, axis=1)[:, None])
+    pivots = np.where(ends[:, None] == np.arange(rank), shares, 0).argmax(axis=0)
+    link = solve_triangular(root[pivots], kernel[pivots, count:], lower=True).T
+    variances, axes = np.linalg.eigh(kernel[count:, count:] - link @ link.T)
+    if variances[0] < -_LOST_VARIANCE * kernel.diagonal().max():
+        raise ValueError(
+            "The kernel is too smooth for float64 to extend 'f' to these inputs. Write the model "
+            "with `marginal=True`, or call the builder's own `predict`."
+        )
+    rest = axes * np.sqrt(variances.clip(0))
+    return np.block([[root, np.zeros((count, len(rest)))], [link, rest]])
 
 
 def _symmetric_blocks(first: Array, cross: Array, last: Array) -> Array:

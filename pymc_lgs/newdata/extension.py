@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.random.basic import MvNormalRV
 
 from pymc_lgs.analysis.conditional import total
@@ -17,11 +16,12 @@ from pymc_lgs.analysis.partition import distribution_name
 from pymc_lgs.analysis.restatements import restated_density
 from pymc_lgs.arrays import Array
 from pymc_lgs.graph import ops
+from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, literal, ordered
 from pymc_lgs.graph.trace import RANDOM, translate
 from pymc_lgs.newdata import continuation, guards
 from pymc_lgs.newdata.continuation import Fresh
-from pymc_lgs.newdata.lineage import all_inputs, operation, value_inputs
+from pymc_lgs.newdata.lineage import all_inputs, factored_kernel, value_inputs
 from pymc_lgs.newdata.merging import Merged, is_old
 
 
@@ -94,6 +94,10 @@ class Extension:
         if not (grows or observed) and self.reads.keys().isdisjoint(inputs):
             nodes[variable] = self._fit.tracer(variable)
             return
+        if (kernel := factored_kernel(variable)) is not None:
+            nodes[variable] = self._continued(variable, kernel)
+            self.reads[variable] = self.reads.get(kernel, set())
+            return
         reads = set().union(*(self.reads.get(v, ()) for v in value_inputs(variable)))
         try:
             outputs = translate(apply.op, apply, [nodes[v] for v in inputs], self.tracer)
@@ -114,14 +118,20 @@ class Extension:
             del nodes[variable]
         if shape is not None:
             node = self._random(variable, shape, reads)
-        elif _is_lower_root(variable) and before.size < node.size:
-            matrices = self._fit.tracer(inputs[0]), nodes[inputs[0]]
-            node = continuation.continued_root(before, *matrices) or node
         elif not altered and guards.is_summary(before, node, reads):
             node = before
         nodes[variable] = node
         if node is not before:
             self.reads[variable] = reads
+
+    def _continued(self, root: Any, kernel: Any) -> Node:
+        before, matrix = self._fit.tracer(root), self.tracer(kernel)
+        if altered := self.reads.get(kernel, set()) & self._altered:
+            guards.require_covariates(root, before, altered, False)
+        if not (growth := matrix.shape[0] - before.shape[0]):
+            return before
+        guards.require_old_rows(self.merged, "f", growth)
+        return literal(continuation.continued_root(constant(before), constant(matrix)))
 
     def _shape(self, rv: Any, declared: Shape) -> Shape:
         """Return a variable's new shape, although its `size` may be that of the old data."""
@@ -241,10 +251,6 @@ class Extension:
         # Values that replace known ones are meant to change things; a reading without them checks.
         if not self._altered:
             self._probe.require_same(variable.name, before, after)
-
-
-def _is_lower_root(variable: Any) -> bool:
-    return isinstance(op := operation(variable), Cholesky) and op.lower
 
 
 def _joined(old: Node, new: Node, shape: Shape) -> Node:

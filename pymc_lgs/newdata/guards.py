@@ -157,12 +157,17 @@ def require_covariates(variable: Any, node: Node, altered: set[Any], is_free: bo
     )
 
 
+def require_old_rows(merged: Merged, name: str, growth: int) -> None:
+    """Raise if an axis that grows by so much holds only witnesses of its old positions."""
+    for key, axis in merged.axes.items():
+        if axis.kind == "rows" and axis.growth == growth:
+            raise EntangledError(name, key)
+
+
 def require_told_apart(merged: Merged, rv: Any, growth: int) -> None:
     """Refuse unless it is certain which elements of a variable are new along a growing axis."""
+    require_old_rows(merged, rv.name, growth)
     axes = {key: axis for key, axis in merged.axes.items() if axis.growth == growth}
-    for key, axis in axes.items():
-        if axis.kind == "rows":
-            raise EntangledError(rv.name, key)
     own = [a for a in axes.values() if a in merged.axes_of(rv)] or list(axes.values())
     if not own or not (all(a.kind == "labelled" for a in own) or _is_a_gp(merged.change, rv)):
         raise ValueError(_UNTOLD.format(rv.name))

@@ -6,6 +6,7 @@ from typing import Any
 import pytensor.scalar as ps
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.random.basic import MvNormalRV
@@ -14,6 +15,9 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_in
 from pytensor.xtensor.indexing import Index
 
 from pymc_lgs.graph.node import ordered
+
+FACTORED = "The kernel was factored for other inputs. Use `lgs.predict`, or call `to_pymc` again."
+"""Marks the check on a constant root. Its last condition reads the shape of the kernel matrix."""
 
 
 def all_inputs(variable: Any) -> Sequence[Any]:
@@ -62,8 +66,17 @@ def indices(variable: Any) -> Iterator[tuple[int, Any]]:
     yield from ((axis, index) for axis, index in enumerate(inputs) if hasattr(index, "dtype"))
 
 
+def factored_kernel(variable: Any) -> Any:
+    """Return the kernel matrix, if this is the constant root that a builder has made of one."""
+    op = operation(variable)
+    if not isinstance(op, CheckAndRaise) or op.msg != FACTORED:
+        return None
+    below = ordered(variable.owner.inputs[-1:], all_inputs)
+    return [v for v in below if isinstance(operation(v), Shape)][-1].owner.inputs[0]
+
+
 def kernel_inputs(variable: Any) -> set[Any]:
-    """Return what the covariance is computed from, if this is an MvNormal or a Cholesky factor."""
+    """Return what the covariance is computed from, if this is an MvNormal or a root of one."""
     if isinstance(operation(variable), Cholesky | MvNormalRV):
         return lineage(variable.owner.inputs[-1:])
-    return set()
+    return set() if (kernel := factored_kernel(variable)) is None else lineage([kernel])

@@ -1,6 +1,6 @@
 """Notice when an array that is held by reference has been overwritten."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,10 @@ class Seal:
         """Whether every element was."""
         return all(np.isfinite(sums).all() for *_, sums in self._held)
 
-    def check(self, unused: Collection[str] = ()) -> None:
-        """Raise if any array but the `unused` ones has changed."""
+    def check(self) -> None:
+        """Raise if any array has changed."""
         for name, array, sums in self._held:
-            if name not in unused and not np.array_equal(_checksums(array), sums, equal_nan=True):
+            if not np.array_equal(_checksums(array), sums, equal_nan=True):
                 raise ValueError(
                     f"{name} has been overwritten since it was given. It is held by reference, so "
                     "the result would mix old and new values. Start again from a copy of it."

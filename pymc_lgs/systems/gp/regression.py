@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
+from pytensor.raise_op import CheckAndRaise
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.lineage import FACTORED
 from pymc_lgs.newdata.tables import loading
 from pymc_lgs.process import public
 from pymc_lgs.systems import declare
@@ -19,10 +22,7 @@ from pymc_lgs.systems.gp.fit import FunctionValues, ResolvedKernel
 from pymc_lgs.systems.gp.kernel import evaluate, is_random, with_exact_distances
 from pymc_lgs.systems.inputs import Axis, finite, is_symbolic, layout_of
 from pymc_lgs.systems.sensor import read_rows
-from pymc_lgs.systems.spread import read_noise
-
-# Times the trace of a kernel matrix, this outweighs what rounding takes from an eigenvalue.
-_ROUNDING = 4e-15
+from pymc_lgs.systems.spread import checked_root, read_noise
 
 
 @public
@@ -183,11 +183,11 @@ class GaussianProcessRegression:
                 cov = kernel + pt.eye(size) * sd**2
                 declare.declare_observed(mean, Scale("cov", cov), values, dims)
                 return model
-            if not is_random(kernel):
-                known = evaluate(kernel, "cov_func", (rows.size, rows.size))
-                jitter = _ROUNDING * known.trace()
-            root = pt.linalg.cholesky(kernel + jitter * pt.eye(size))
-            raw = pm.Normal("f_raw", shape=size)
+            if is_random(kernel):
+                root = pt.linalg.cholesky(kernel + jitter * pt.eye(size))
+            else:
+                root = _constant_root(kernel, inputs, self._inputs)
+            raw = pm.Normal("f_raw", shape=root.shape[1])
             function = pm.Deterministic("f", mean + pt.dot(root, raw), dims=dims)
             declare.declare_observed(function, Scale("sigma", sd), values, dims)
         return model
@@ -237,6 +237,15 @@ class GaussianProcessRegression:
         """Return the kernel's diagonal. PyMC's ``diag=True`` differs from it for Matérn kernels."""
         blocks = np.array_split(rows, 1 + len(rows) // 500)
         return np.concatenate([self._kernel(block).diagonal().copy() for block in blocks])
+
+
+def _constant_root(kernel: Any, inputs: Any, values: Array) -> Any:
+    """Return a root with as few columns as the kernel's rank, which holds for `values` alone."""
+    count = len(values)
+    root = checked_root(evaluate(kernel, "cov_func", (count, count)), "cov_func")[1]
+    moved = abs(inputs[np.arange(count) % inputs.shape[0]] - values).sum()
+    check = CheckAndRaise(ValueError, FACTORED)
+    return check(pytensor.shared(root, borrow=True), moved <= 0, pt.eq(kernel.shape[0], count))
 
 
 def _noise_variances(noise_sd: Any, rows: Axis) -> Array:

@@ -83,20 +83,22 @@ class Timeline:
         known = len(joined) - len(times)
         earlier = past.moves if past and known else np.zeros(0, int)
         self._remember(joined, np.append(earlier, np.ones(len(times) - (not known), int)))
-        if not ahead and _is_even(joined) and (earlier == 1).all():
+        if _is_even(joined) and (earlier == 1).all():
+            for even in calendars(joined[-_REMEMBERED:])[:1] if ahead else ():
+                coming = even.ticks(even.length + np.arange(ahead))
+                coming = spelt(joined[-1:].append(coming), np.zeros(1, int), as_index(labels[-1:]))
+                self.future = self.future._replace(labels=coming[1:])
             return
         calendar = _calendar(joined, past and past.times) if joined.is_unique else None
         length = np.inf if calendar is None else calendar.length - _first(calendar, known)
         if length > len(times) and self._gives_lengths(length):
             return
         if calendar is None:
-            if not joined.is_unique or len(joined) > 1:
-                raise ValueError(
-                    "The index of `y` repeats or lies on no regular calendar, so its steps cannot "
-                    "be counted. Resample it, let `transition_cov` vary with the time between "
-                    "rows, or pass a plain array to take each row as one step."
-                )
-            return
+            raise ValueError(
+                "The index of `y` repeats or lies on no regular calendar, so its steps cannot be "
+                "counted. Resample it, let `transition_cov` vary with the time between rows, or "
+                "pass a plain array to take each row as one step."
+            )
         if not np.array_equal(np.diff(calendar.steps[:known]), earlier):
             raise ValueError(
                 "The index of `y` shows another calendar than earlier batches suggested. Give "
