@@ -48,8 +48,11 @@ def floats(value: Any, name: str) -> Array:
 
 def _pandas_floats(value: pd.Series | pd.DataFrame, name: str) -> Array:
     types = list(value.dtypes.items()) if value.ndim == 2 else [(value.name, value.dtype)]
-    for column, dtype in types:
-        if dtype.kind not in "biuf" and not pd.api.types.is_object_dtype(dtype):
+    for k, (column, dtype) in enumerate(types):
+        if dtype.kind not in "biuf" and (
+            not pd.api.types.is_object_dtype(dtype)
+            or pd.api.types.infer_dtype(pd.DataFrame(value).iloc[:, k]) == "string"
+        ):
             where = f"Column '{column}' of `{name}`" if value.ndim == 2 else f"`{name}`"
             raise ValueError(f"{where} has type {dtype}. Encode it as real numbers.")
     if any(pd.api.types.is_object_dtype(dtype) for _, dtype in types) or not value.size:

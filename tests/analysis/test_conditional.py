@@ -184,7 +184,7 @@ def zero_sum():
 
 @remaining("s")
 def icar():
-    observe(pm.ICAR("u", RING, scale(), zero_sum_stdev=0.013)[group])
+    observe(scale() * pm.ICAR("u", RING, 0.7, zero_sum_stdev=0.013)[group])
 
 
 @remaining("alpha", "s")

@@ -71,7 +71,7 @@ PAIRS = {
     "tile": (lambda z: pt.tile(grid(z), (2, 2)), lambda z: pt.maximum(z, 0)),
     "repeat": (lambda z: pt.repeat(z, [1, 0, 2, 1, 3, 1]), lambda z: pt.softplus(z)),
     "roll and diff": (lambda z: pt.diff(pt.roll(z, 2)), lambda z: pt.special.softmax(z, axis=0)),
-    "pad": (lambda z: pt.pad(z, 2, mode="edge"), lambda z: pt.pad(z, 2, mode="maximum")),
+    "pad": (lambda z: pt.pad(z, 1, mode="edge"), lambda z: pt.pad(z, 2, mode="maximum")),
     "diagonals": (lambda z: pt.diag(pt.diag(z) @ A) + pt.trace(A * z), lambda z: z.std()),
     "triangle": (lambda z: pt.tril(A * z), lambda z: pt.linalg.inv(A + pt.diag(z))),
     "sums": (lambda z: grid(z).sum(0) - z.mean(), lambda z: z - z.var()),

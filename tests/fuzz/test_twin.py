@@ -8,6 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.distributions.multivariate import mv_normal_to_precision_mv_normal
+from pymc.distributions.transforms import CholeskyCovPacked
 from pytensor.compile.mode import Mode
 
 from tests.fuzz.runs import TWIN_MODELS, batches, for_random_models
@@ -45,6 +46,10 @@ def _random_point(draft, mode):
         value = given = free.spanned(coordinates)[..., 0]
         if free.backward:
             value, log_volume = free.backward(given)
+            transform = draft.model.rvs_to_transforms[draft.model[name]]
+            if isinstance(transform, CholeskyCovPacked):  # PyMC takes the logs of the diagonal
+                given = transform.forward(pt.as_tensor(value)).eval(mode=mode)
+                log_volume = transform.log_jac_det(pt.as_tensor(given)).eval(mode=mode)
             log_jacobian += log_volume
         elif free.basis is not None:
             transform = draft.model.rvs_to_transforms[draft.model[name]]

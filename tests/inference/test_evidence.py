@@ -108,6 +108,8 @@ PRIORS = {
 
 @pytest.mark.parametrize("name", PRIORS)
 def test_the_prior_is_normalised(name):
+    if "named dimensions" in name and not hasattr(pmd, "VonMises"):
+        pytest.skip("this PyMC has no such distribution")
     prior, simulate = PRIORS[name]
     with pm.Model():
         pm.Normal("y", pm.Normal("z") + prior().sum(), 1.3, observed=0.7)

@@ -294,7 +294,9 @@ def test_requests_beyond_memory_are_refused():
 
 def test_the_fast_path_compiles_nothing():
     script = """
-import sys, numpy as np, pymc as pm, pytensor
+import sys
+sys.modules["sparse"] = None  # older xarray imports it if it can, and it imports Numba
+import numpy as np, pymc as pm, pytensor
 import pymc_lgs as lgs
 from pytensor.link.c import cmodule
 cmodule.GCC_compiler.compile_str = pytensor.function = None
