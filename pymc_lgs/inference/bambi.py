@@ -51,6 +51,7 @@ def fit(
     del settings["inference_method"]
     if method is not None:
         settings["nuts_sampler"] = method.lower()
+    settings.setdefault("n_init", 50_000)  # Bambi's default is not PyMC's
     settings["nuts"] = (settings.pop("nuts_sampler_kwargs", None) or {}) | (
         settings.get("nuts") or {}
     )

@@ -54,7 +54,7 @@ _WITHOUT_MEANING = {
 _ADDED_AFTERWARDS = {"coords", "dims", "log_likelihood", "log_prior"}
 
 
-def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+def checked(options: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """Return the options with those of NUTS gathered in ``nuts``, or raise if one is invalid.
 
     They are checked before a route is chosen, so that the route does not decide what is an error.
@@ -67,12 +67,23 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"`nuts_sampler` must be one of {quoted(NUTS_SAMPLERS)}, not {name!r}.")
     if not isinstance(limit := options.get("blas_cores"), Integral | None) and limit != "auto":
         raise ValueError(f"`blas_cores` must be an integer, 'auto' or None, not {limit!r}.")
+    if not isinstance(init := options.get("init", "auto"), str):
+        raise TypeError(f"`init` must be a string, not {init!r}.")
+    _require_in_model(options.get("initvals"), model)
 
     merged = {"nuts", "nuts_sampler_kwargs", *_OF_NUTS}
     others = {name: value for name, value in options.items() if name not in merged}
     if not (nuts := _nuts_options(options)):
         return others
     return others | {"nuts": nuts, "target_accept": nuts.get("target_accept")}
+
+
+def _require_in_model(initvals: Any, model: Any) -> None:
+    """Raise unless each name in `initvals` is that of a variable, transformed or not."""
+    known = {v.name for v in (*model.named_vars.values(), *model.value_vars)}
+    for start in [initvals] if initvals is None or isinstance(initvals, Mapping) else initvals:
+        if unknown := [key for key in start or () if isinstance(key, str) and key not in known]:
+            raise ValueError(f"`initvals` has {quoted(unknown)}, which the model lacks.")
 
 
 def _nuts_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,7 +72,8 @@ def sample(
     kwargs |= {"draws": draws, "chains": chains, "progressbar": progressbar}
     if bambi.is_bambi(model):
         return bambi.fit(sample, model, var_names, random_seed=random_seed, **kwargs)
-    model, settings = root_model(model), options.checked(kwargs)
+    model = root_model(model)
+    settings = options.checked(kwargs, model)
     additions = Additions(model, var_names, settings)
     try:
         rng = np.random.default_rng(random_seed)

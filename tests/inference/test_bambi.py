@@ -104,6 +104,11 @@ def test_the_log_likelihood_is_that_of_the_reported_terms(multilevel):
     )
 
 
+def test_response_parameters_beyond_memory(exact):
+    with pytest.raises(lgs.TooLargeError, match="include_response_params"):
+        lgs.sample(10**11, model=exact, include_response_params=True)
+
+
 def test_other_inference_methods_go_to_fit(exact, monkeypatch):
     with pytest.raises(ValueError, match="'gibbs' is not a supported"):
         lgs.sample(model=exact, inference_method="gibbs")

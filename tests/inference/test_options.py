@@ -196,6 +196,8 @@ def test_warm_up_draws(draws):
         ({"blas_cores": "all"}, ValueError, "blas_cores"),
         ({"target_accept": 90}, ValueError, "between 0 and 1"),
         ({"target_accept": 0.9, "nuts": {"target_accept": 0.8}}, ValueError, "both"),
+        ({"init": None}, TypeError, "`init`"),
+        ({"initvals": [None, {"b": 1.0}]}, ValueError, "`initvals` has 'b'"),
         ({"random_seed": -1}, ValueError, "random_seed"),
     ],
 )
