@@ -61,6 +61,10 @@ def regression(scale=None):
     return model
 
 
+needs_blas_control = pytest.mark.skipif(not threads(), reason="this BLAS has no thread count")
+
+
+@needs_blas_control
 class TestBlas:
     def test_a_limit_is_restored_by_another_thread_than_set_it(self):
         with threadpool_limits(3, "blas"):

@@ -15,12 +15,13 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.theme import Theme
 from scipy import stats
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_limits
 
 import pymc_lgs as lgs
 from pymc_lgs.inference import progress
 from pymc_lgs.inference.draws import Recorder
 from tests.test_docs import ROOT
+from tests.test_process import needs_blas_control, threads
 
 Y = np.array([1.0, 2.0])
 ROUTES = ["exact", "independence", pytest.param("pm.sample", marks=pytest.mark.slow)]
@@ -219,6 +220,7 @@ def test_convergence_checks_on_request(caplog):
         assert "too small to check convergence" in caplog.text
 
 
+@needs_blas_control
 @pytest.mark.parametrize(
     ("options", "expected"),
     [({}, 3), ({"cores": 2}, 2), ({"cores": 2, "blas_cores": 1}, 1), ({"blas_cores": None}, 3)],
@@ -227,7 +229,7 @@ def test_cores_limit_the_threads(monkeypatch, options, expected):
     record, seen = Recorder.record, set()
 
     def watched(*arguments):
-        seen.update(i["num_threads"] for i in threadpool_info() if i["user_api"] == "blas")
+        seen.update(threads())
         record(*arguments)
 
     monkeypatch.setattr(Recorder, "record", watched)
