@@ -13,6 +13,7 @@ from pymc_lgs.graph import ops
 from pymc_lgs.graph.determinant import Sign
 from pymc_lgs.graph.elementwise import Elementwise, elementwise, named
 from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.gamma_ratios import with_gamma_ratios
 from pymc_lgs.graph.node import FLOAT, Node
 from pymc_lgs.graph.ops import combine
 
@@ -32,6 +33,8 @@ def stabilised(node: Node) -> Node:
     if not (node.dtype == FLOAT and isinstance(node.op, Elementwise)):
         return node
     safer = _safer(node.op.name, node, *node.inputs)
+    if safer is None and node.op.name in ("add", "sub"):
+        safer = with_gamma_ratios(node)
     return node if safer is None else ops.broadcast(safer, node.shape)
 
 

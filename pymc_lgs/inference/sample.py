@@ -85,7 +85,8 @@ def sample(
         analysis, traced = examine(model)
         if traced is not None and traced.variables:
             require_icar_factors(traced)
-            require_no_point_masses(traced)
+            if settings.get("step") is None:  # a step method of the user's may visit them
+                require_no_point_masses(traced)
             if not options.need_pymc(settings):
                 idata = _integrated(analysis, traced, additions.names, rng, settings)
     if idata is None:

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 import pytest
 from pymc.distributions import transforms as tr
 from pytensor.compile.mode import Mode
+from scipy import stats
 
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.partition import partition
@@ -75,6 +76,8 @@ LAST_DIGITS = dict.fromkeys(
     [
         "BetaBinomial",
         "DirichletMultinomial",
+        "HalfStudentT",
+        "MvStudentT",
         "StudentT",
         "ZeroInflatedBinomial",
         "ZeroInflatedNegativeBinomial",
@@ -113,6 +116,36 @@ def test_each_support_ends_where_pymcs_does(name):
     # A spline declares no bound: it is just zero outside its grid.
     if name not in ("Interpolated", "Mixture"):
         assert np.isneginf(ours[np.isneginf(theirs)]).all()
+
+
+# Distributions that tend to another as their parameter grows, and that other one.
+LIMITS = {
+    "StudentT": (lambda a: pm.StudentT.dist(nu=a, sigma=1.3), stats.norm(0, 1.3).logpdf),
+    "HalfStudentT": (
+        lambda a: pm.HalfStudentT.dist(nu=a, sigma=1.3),
+        stats.halfnorm(0, 1.3).logpdf,
+    ),
+    "MvStudentT": (lambda a: pm.MvStudentT.dist(a, scale=np.eye(3)), stats.norm.logpdf),
+    "BetaBinomial": (
+        lambda a: pm.BetaBinomial.dist(0.3 * a, 0.7 * a, n=4),
+        stats.binom(4, 0.3).logpmf,
+    ),
+    "DirichletMultinomial": (
+        lambda a: pm.DirichletMultinomial.dist(6, a * np.ones(3)),
+        stats.multinomial(6, [1 / 3] * 3).logpmf,
+    ),
+    "NegativeBinomial": (lambda a: pm.NegativeBinomial.dist(1.3, a), stats.poisson(1.3).logpmf),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_each_limit_that_rounding_hides_from_pymc(name):
+    distribution, limit = LIMITS[name]
+    data = np.array([1, 2, 3])
+    with WIDE(), pm.Model() as model:
+        pm.Potential("y", pm.logp(distribution(pt.exp(pm.Flat("x"))), data))
+    found = split(model).evaluate(np.array([[21.0], [30], [36], [45], [300]]))[0]
+    np.testing.assert_allclose(found, np.sum(limit(data)), rtol=1e-6)
 
 
 TRANSFORMS = {

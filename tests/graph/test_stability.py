@@ -44,6 +44,11 @@ CASES = {
     ),
     "probit": (lambda x: pt.log(0.5 * (1 + pt.erf(x))), lambda x: mp.erfc(-x) / 2, NARROW),
     "upper tail": (lambda x: pt.log(1 - pt.erf(x)), mp.erfc, NARROW),
+    "ratio of gammas": (
+        lambda x: pt.gammaln((x + 7) / 2) + 1.5 - pt.gammaln(0.5 * x),
+        lambda x: mp.exp(1.5) * mp.gamma((x + 7) / 2) / mp.gamma(x / 2),
+        [0.01, 3.0, 1.9e4, 2.1e4, 1e9, 1e18],
+    ),
     "two negative factors": (
         lambda x: pt.log(pt.exp(x) * -pt.cosh(x) * -2),
         lambda x: 2 * mp.exp(x) * mp.cosh(x),

@@ -234,13 +234,19 @@ def test_pymc_is_given_kernels_that_keep_their_digits():
 
 @pytest.mark.slow
 def test_counts_on_timestamps():
-    far, near = (
-        lgs.sample(
-            500, chains=2, cores=1, model=counts_on(origin), random_seed=1, progressbar=False
-        )
-        for origin in (1.7e9, 0.0)
-    )
-    assert far.posterior.attrs["route"] == "pm.sample"
-    assert far.posterior["f"].dims == near.posterior["f"].dims and "t" in far.constant_data
-    means = [idata.posterior["f"].mean(["chain", "draw"]).values for idata in (far, near)]
-    assert means[0] == approx(means[1], abs=0.15)
+    idata = lgs.sample(200, chains=1, model=counts_on(1.7e9), random_seed=1, progressbar=False)
+    assert idata.posterior.attrs["route"] == "pm.sample" and "t" in idata.constant_data
+    rates = np.exp(idata.posterior["f"]).mean(["chain", "draw"])
+    assert float(rates.sel(day=slice(16, None)).mean()) == approx(4.5, abs=0.8)
+
+
+def test_a_concentration_with_a_heavy_tail():
+    counts, logs = np.random.default_rng(0).binomial(10, 0.3, 100), np.linspace(0, 22, 2201)
+    with pm.Model():
+        pm.Normal("y", pm.Normal("z"), observed=Y)
+        k = pm.Pareto("k", 0.5, 1)
+        pm.BetaBinomial("counts", n=10, alpha=0.3 * k, beta=0.7 * k, observed=counts)
+        found = float(np.log(draws()["k"]).mean())
+    grid = np.exp(logs)[:, None]
+    density = stats.betabinom(10, 0.3 * grid, 0.7 * grid).logpmf(counts).sum(axis=1) - logs / 2
+    assert found == approx(special.softmax(density) @ logs, abs=0.15)
