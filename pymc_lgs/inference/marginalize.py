@@ -20,6 +20,7 @@ from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.symbolic import restate
 from pymc_lgs.inference.consistency import is_sampled, marginal_near, require_posterior
 from pymc_lgs.inference.draws import Recorder
+from pymc_lgs.inference.far_inputs import with_centred_kernels
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.provenance import require_same_fit, variable_draws
 from pymc_lgs.inference.results import Labels, reported
@@ -50,7 +51,7 @@ def marginalize(model: Any = None) -> pm.Model:
     --------
     recover : Adds the Gaussian variables to a trace of this model.
     """
-    return marginal_model(Marginal(split(model)))
+    return with_centred_kernels(marginal_model(Marginal(split(model))))
 
 
 @public

@@ -6,11 +6,15 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor import ifelse
+from pytensor.compile.mode import Mode
 from pytest import approx
 from scipy import special, stats
 
 import pymc_lgs as lgs
 from pymc_lgs.inference.far_inputs import with_centred_kernels
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from pymc_lgs.inference.marginalize import split
 from tests.oracle import PYTHON
 
 Y = np.array([0.3, 1.2, 2.0])
@@ -250,3 +254,43 @@ def test_a_concentration_with_a_heavy_tail():
     grid = np.exp(logs)[:, None]
     density = stats.betabinom(10, 0.3 * grid, 0.7 * grid).logpmf(counts).sum(axis=1) - logs / 2
     assert found == approx(special.softmax(density) @ logs, abs=0.15)
+
+
+def a_branch(z):
+    x = pm.Laplace("x", 0, 1)
+    pm.Normal("y", pt.switch(x > 0, pt.sqrt(x) * z, 0), observed=Y)
+    return lambda x: stats.multivariate_normal(cov=np.eye(3) + max(x, 0)).logpdf(Y) - abs(x)
+
+
+def a_determinant(z):
+    x = pm.Laplace("x", 0, 1)
+    pm.Potential("y", pm.math.logdet(1e150 * (np.eye(3) + x * x)) - z * z * x * x / 2)
+    return lambda x: np.log1p(3 * x * x) - np.log1p(x * x) / 2 - abs(x)
+
+
+def a_kernel(z):
+    t, kernel = (
+        1.7e9 + np.arange(3.0)[:, None],
+        pm.gp.cov.Matern52(1, pt.exp(pm.Laplace("x", 0, 1))),
+    )
+    pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", t, Y, 1.0, jitter=0)
+    gaps = abs(t - t.T)
+    return lambda x: (
+        stats.multivariate_normal(cov=matern(gaps / np.exp(x)) + np.eye(3)).logpdf(Y) - abs(x)
+    )
+
+
+@pytest.mark.parametrize("part", [a_branch, a_determinant, a_kernel])
+def test_the_marginal_model_and_the_gradient_have_the_same_density(part):
+    with pm.Model() as model:
+        exact = part(pm.Normal("z"))
+    points = np.array([-0.7, 0.4, 1.1])
+    with pytensor.config.change_flags(cxx=""):
+        logp = lgs.marginalize(model).compile_logp(mode=Mode("py", "fast_run"))
+        compiled = [logp({"x": x}) for x in points]
+    values, slopes = MarginalGradient(Marginal(split(model)))(points[:, None])
+    for found in (compiled, values):
+        assert np.diff(found) == approx(np.diff([exact(x) for x in points]), abs=1e-8)
+    assert slopes[:, 0] == approx(
+        [(exact(x + 1e-5) - exact(x - 1e-5)) / 2e-5 for x in points], abs=1e-6
+    )
