@@ -60,7 +60,7 @@ class Alignment:
             other, wanted = first.setdefault(key, (data, own))
             if own.equals(wanted) or (_is_default(wanted) and not own.isin(wanted).all()):
                 continue
-            if (order := _order(own, wanted, data.name, f"'{other.name}'")) is not None:
+            if (order := order_of(own, wanted, data.name, f"'{other.name}'")) is not None:
                 self.arrays[data] = self.arrays[data].take(order, axis)
 
     def _read(self, data: Any, value: Any) -> None:
@@ -107,7 +107,7 @@ class Alignment:
             if isinstance(source, pd.Series) and source.index.equals(own):
                 return np.arange(len(own))  # columns of one table
             certain = source is None or isinstance(source, pd.Index)
-            return _order(own, self.labels[dim], data.name, f"'{dim}'", certain)
+            return order_of(own, self.labels[dim], data.name, f"'{dim}'", certain)
         if (labels := self._model.coords.get(dim)) is None:
             return None
         is_rows = dim in self._observed or (axis == 0 and dim not in self._latent)
@@ -121,7 +121,7 @@ class Alignment:
             if axis == 0 or not same:
                 self.labels[dim] = own
                 return np.arange(len(own))
-        order = _order(own, known, data.name, f"'{dim}'", certain=False)
+        order = order_of(own, known, data.name, f"'{dim}'", certain=False)
         if order is not None and len(own) > len(known):
             raise ValueError(
                 f"'{data.name}' has the labels {quoted(map(str, own.delete(order)[:100]))}, which "
@@ -147,7 +147,7 @@ def _are_unrelated(own: pd.Index, wanted: pd.Index) -> bool:
     return _is_row_numbers(own) or (is_numbering(wanted) and not spelt)
 
 
-def _order(
+def order_of(
     own: pd.Index, wanted: pd.Index, name: str, what: str, certain: bool = True
 ) -> Array | None:
     """Return where `own` has each wanted label, or None if it only numbers the positions.

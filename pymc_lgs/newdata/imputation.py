@@ -26,14 +26,23 @@ class Whole(NamedTuple):
     outline: Any
 
 
+def outline_of(model: Any, name: str) -> str | None:
+    """Return the name of `Whole.outline`, if an observed variable is a part of a response."""
+    whole = name.removesuffix("_observed")
+    if whole != name and f"{whole}_unobserved" in model.named_vars:
+        return whole
+    mask = model.named_vars.get(f"{name}_seen")
+    return mask.name if mask in model.data_vars and mask.dtype == "bool" else None
+
+
 def rejoined(traced: TracedModel) -> dict[Any, Whole]:
     """Return the whole response for each observed variable that is a part of one."""
     model, found = traced.model, {}
     for part in model.observed_RVs:
-        name, named = part.name.removesuffix("_observed"), model.named_vars
-        imputed = name != part.name and f"{name}_unobserved" in named
-        outline = named.get(name if imputed else f"{part.name}_seen")
-        if outline is not None and (rv := _unsplit(part, outline, imputed, traced)) is not None:
+        if (name := outline_of(model, part.name)) is None:
+            continue
+        outline, imputed = model.named_vars[name], not name.startswith(part.name)
+        if (rv := _unsplit(part, outline, imputed, traced)) is not None:
             rv.name = name if imputed else part.name
             found[part] = Whole(rv, outline)
     return found

@@ -13,6 +13,7 @@ from pymc_lgs.workflow.reweighting import Averages, Reweighting
 
 _CACHED_FLOATS = 2**17
 _BATCH_FLOATS = 2**20
+_KEPT_FLOATS = 2**21
 _FEWEST_DRAWS_AT_ONCE = 64
 
 type Batched = Callable[[Array], Array]
@@ -24,7 +25,9 @@ def averaged(
     smooth: bool,
     batched: Callable[[float], Batched | None] = lambda solves: None,
 ) -> tuple[Averages, Array]:
-    """Return each fold's averages, and each draw's held-out log density summed over folds.
+    """Return each fold's averages, and the held-out log densities with a column for each draw.
+
+    Those have a row for each fold or, where the folds are too many, one row with their sum.
 
     Parameters
     ----------
@@ -48,6 +51,10 @@ def averaged(
     return _by_draws(batched(np.inf) or _one_by_one(scores_at, draws), order)
 
 
+def _kept(rows: Array, draws: int) -> Array:
+    return rows if len(rows) * draws <= _KEPT_FLOATS else rows.sum(axis=0, keepdims=True)
+
+
 def _by_folds(interpolant: Interpolant) -> tuple[Averages, Array]:
     terms, basis = interpolant
     draws = basis.shape[1]
@@ -60,22 +67,20 @@ def _by_folds(interpolant: Interpolant) -> tuple[Averages, Array]:
             averages[:, folds] = reweighting.averages()
 
     blas.in_parallel(fill, row_slices(terms.shape[1], _CACHED_FLOATS // draws), least=2)
-    return Averages(*averages), terms[0].sum(axis=0) @ basis
+    return Averages(*averages), _kept(terms[0], draws) @ basis
 
 
 def _by_draws(scores_at: Batched, order: Array) -> tuple[Averages, Array]:
     """Score the draws in batches, in the given order."""
     count, folds = len(order), scores_at(order[:1]).shape[1]
-    at_once, totals = (
-        min(max(_BATCH_FLOATS // folds, _FEWEST_DRAWS_AT_ONCE), count),
-        np.empty(count),
-    )
+    at_once = min(max(_BATCH_FLOATS // folds, _FEWEST_DRAWS_AT_ONCE), count)
+    totals = np.empty((len(_kept(np.empty((folds, 0)), count)), count))
     cuts = row_slices(folds, min(_CACHED_FLOATS // max(at_once, 256), -(-folds // 2)))
     parts = [(cut, Reweighting(cut.stop - cut.start, count)) for cut in cuts]
     averages = np.empty((len(Averages._fields), folds))
     for chunk in row_slices(count, at_once):
         scores = scores_at(order[chunk])
-        totals[order[chunk]] = scores[0].sum(axis=0)
+        totals[:, order[chunk]] = _kept(scores[0], count)
 
         def add(share: Sequence[Any], scores: Array = scores, end: int = chunk.stop) -> None:
             for cut, reweighting in share:

@@ -13,7 +13,7 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.process import warn
 from pymc_lgs.workflow.observations import Observations
-from pymc_lgs.workflow.reweighting import Averages
+from pymc_lgs.workflow.reweighting import Averages, good_k
 
 type Labeller = Callable[[Array, str], xr.DataArray]
 
@@ -27,7 +27,7 @@ class CrossValidation(az.ELPDDataLOO):
     pit : xarray.DataArray or None
         The probability, given all other points, of a value below each point. None for groups.
     mcse : float
-        The Monte Carlo error of `elpd`; 0 where that is exact.
+        The Monte Carlo error of `elpd`; 0 where that is exact, and infinite where it is unknown.
     """
 
     pit: xr.DataArray | None = None
@@ -51,6 +51,15 @@ def labeller(observations: Observations, groups: Array | None) -> Labeller:
     elif len(observations.data) == 1:
         [(variable, data)] = observations.data.items()
         shape, dims, coords, _ = Labels(observations.traced).layout(variable, data.shape)
+        if (present := observations.present(variable)) is not None and len(shape) == 1:
+            # What is left of a variable with gaps keeps the labels of the whole.
+            whole: Any = Labels(observations.traced).layout(
+                observations.outline(variable), present.shape
+            )
+            coords = dict(coords) | {
+                dim: (dims[0], np.asarray(whole.coords[dim])[at])
+                for dim, at in zip(whole.dims, np.nonzero(present))
+            }
     else:
         owners = np.repeat(list(observations.data), [d.size for d in observations.data.values()])
         shape, dims, coords = owners.shape, ("observation",), {"variable": ("observation", owners)}
@@ -65,20 +74,23 @@ def exact_result(scores: Array, labelled: Labeller) -> CrossValidation:
 
 
 def sampled_result(
-    averages: Averages, totals: Array, labelled: Labeller, pointwise: bool
+    averages: Averages,
+    refitted: Array,
+    refit_error: float,
+    scores: Array,
+    labelled: Labeller,
+    pointwise: bool,
 ) -> CrossValidation:
     """Return the result of importance sampling, and warn if its weights cannot be trusted."""
-    draws = len(totals)
-    good_k = min(1 - 1 / np.log10(draws), 0.7)
-    if unreliable := np.count_nonzero(~(averages.pareto_k <= good_k)):
+    draws = scores.shape[1]
+    limit = good_k(draws)
+    if unreliable := np.count_nonzero(~(averages.pareto_k <= limit)):
         warn(
-            f"Pareto k is above {good_k:.2f} for {unreliable} of {len(averages.pareto_k)} "
-            "observations or groups: each moves the remaining variables too far for importance "
-            "weights. Find them in `pareto_k`, then raise `draws` or refit without them."
+            f"Pareto k is above {limit:.2f} for {unreliable} of {len(averages.pareto_k)} "
+            "observations or groups, which could not be refitted either, so the error of `elpd` is "
+            "unknown. Find them in `pareto_k`, then raise `draws` or refit without them."
         )
-    # The folds share their draws, so their errors may add up as well as cancel.
-    variance = max(totals.var() / draws, (1 / averages.effective_draws - 1 / draws).sum())
-    autocorrelation = draws / az.ess(totals[None], method="mean") if np.ptp(totals) else 1
+    error = np.hypot(_sampling_error(averages, ~refitted, scores), refit_error)
     return _result(
         averages.held_out,
         averages.fitted,
@@ -86,11 +98,24 @@ def sampled_result(
         pit=labelled(averages.pit, "pit") if pointwise else None,
         pareto_k=labelled(averages.pareto_k, "pareto_k"),
         n_eff_i=labelled(averages.effective_draws, "n_eff_i"),
-        mcse=float(np.sqrt(variance * autocorrelation)),
+        mcse=np.inf if unreliable else float(error),
         n_samples=draws,
         warning=bool(unreliable),
-        good_k=good_k,
+        good_k=limit,
     )
+
+
+def _sampling_error(averages: Averages, weighted: Array, scores: Array) -> float:
+    """Return the Monte Carlo error of the sum over the `weighted` folds, by the delta method."""
+    draws = scores.shape[1]
+    # The folds share their draws, so their errors may add up as well as cancel.
+    if len(scores) == len(weighted):
+        effects = np.exp(averages.held_out[weighted, None] - scores[weighted]).sum(axis=0)
+    else:  # among so many, each weight is close to linear in its log
+        effects = scores[0]
+    apart = (1 / averages.effective_draws[weighted] - 1 / draws).sum()
+    autocorrelation = draws / az.ess(effects[None], method="mean") if np.ptp(effects) else 1
+    return float(np.sqrt(max(effects.var() / draws, apart) * autocorrelation))
 
 
 def _result(held_out: Array, fitted: Array, labelled: Labeller, **fields: Any) -> CrossValidation:

@@ -30,15 +30,19 @@ _SUM_ROUNDING = 1e-13
 class JointFamily:
     """A family over ``(z, y)``, split into one over ``z`` at the data and its slopes in ``y``.
 
+    Data that is marked as `left_out` counts as part of ``z``.
+
     Attributes
     ----------
     family : Family
         The one over ``z``.
     """
 
-    def __init__(self, observations: Observations) -> None:
+    def __init__(self, observations: Observations, left_out: Array | None = None) -> None:
         whole, self._values = observations.conditional.family, observations.values
         columns = _data_columns(observations)
+        if left_out is not None:
+            columns, self._values = columns[~left_out], self._values[~left_out]
         # One place more than the unknowns, so that the last one answers to CONSTANT.
         self._in_data, self._in_latents = np.full((2, whole.size + 1), CONSTANT)
         self._in_data[columns] = np.arange(len(columns))

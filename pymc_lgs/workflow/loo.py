@@ -22,6 +22,7 @@ from pymc_lgs.process import public
 from pymc_lgs.workflow.averaging import averaged
 from pymc_lgs.workflow.elpd import CrossValidation, exact_result, labeller, sampled_result
 from pymc_lgs.workflow.observations import Observations
+from pymc_lgs.workflow.refitting import refitted
 from pymc_lgs.workflow.scoring import AtDraws, Scorer
 
 _FEWEST_DRAWS = 100
@@ -37,10 +38,10 @@ def loo(
     draws: int = 1000,
     random_seed: Seed = 0,
 ) -> CrossValidation:
-    """Predict each observation, or each group of them, from all the others without refitting.
+    """Predict each observation, or each group of them, from all the others.
 
     The Gaussian variables are integrated in closed form. Only the remaining ones, if there are
-    any, get Pareto-smoothed importance weights.
+    any, get Pareto-smoothed importance weights. A fold that those do not reach is refitted.
 
     Parameters
     ----------
@@ -51,12 +52,13 @@ def loo(
     groups : array_like or dict of str to array_like, optional
         A label for each element or each row of the observed variable; with several of those, a
         dict by name. Observations with the same label are left out together and scored jointly.
+        Labelled input is matched to the observed variable's labels.
     var_names : str or sequence of str, optional
         The observed variables to leave out. Defaults to all. The others stay in every fit.
     draws : int
         The most draws of the remaining variables to use. A longer `idata` is thinned evenly.
     random_seed : int or numpy.random.Generator, optional
-        For those draws, when there is no `idata`.
+        For those draws, when there is no `idata`, and for refits.
 
     Returns
     -------
@@ -98,13 +100,15 @@ def loo(
         _require_posterior_of(inner, idata)
     conditional.verify(conditional.start)
     scores_at = AtDraws(scorer, given)
-    averages, totals = averaged(
+    averages, scores = averaged(
         scores_at,
         side_by_side(list(given.values()), count),
         smooth=not conditional.discrete.any(),
         batched=scores_at.batched,
     )
-    return sampled_result(averages, totals, labelled, pointwise=groups is None)
+    rng = np.random.default_rng(random_seed).spawn(1)[0]
+    refits = refitted(averages, count, observations, scorer.codes, rng)
+    return sampled_result(*refits, scores, labelled, pointwise=groups is None)
 
 
 def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[str]:

@@ -19,7 +19,7 @@ from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.evaluate import Plan, constant
 from pymc_lgs.graph.node import literal
 from pymc_lgs.inference.prior_mass import log_mass
-from pymc_lgs.newdata.imputation import require_observations
+from pymc_lgs.newdata.imputation import outline_of, require_observations
 
 _MAY_BE_WEIGHTED = (CustomDistRV, CustomSymbolicDistRV, ICARRV)
 _ADVICE = "Name the Gaussian likelihoods in `var_names`, or use `az.loo`."
@@ -79,11 +79,16 @@ class Observations:
             if isinstance(model[name].owner.op, _MAY_BE_WEIGHTED):
                 self._require_normalised(name)
 
+    def outline(self, name: str) -> str:
+        """Return the variable that has the dims of an observed one, with any gaps in it."""
+        return outline_of(self.traced.model, name) or name
+
     def present(self, name: str) -> Array | None:
-        """Return which elements were not missing, if PyMC split `name` off a larger variable."""
-        whole, named = name.removesuffix("_observed"), self.traced.model.named_vars
-        if whole == name or f"{whole}_unobserved" not in named:
+        """Return which elements were not missing, if `name` was split off a larger variable."""
+        if (whole := self.outline(name)) == name:
             return None
+        if whole.startswith(name):
+            return constant(self.traced.node(whole))
         missing = self.traced.node(f"{whole}_unobserved")
         [values] = Plan([self.traced.node(whole)], [missing])(np.full((1, *missing.shape), np.nan))
         return ~np.isnan(values[0])

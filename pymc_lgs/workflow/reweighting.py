@@ -25,6 +25,11 @@ class Averages(NamedTuple):
     effective_draws: Array
 
 
+def good_k(draws: int) -> float:
+    """Return the largest Pareto k at which so many draws can be trusted."""
+    return min(1 - 1 / np.log10(draws), 0.7)
+
+
 class Reweighting:
     """Averages the scores of some folds over draws, each fold without its own influence.
 

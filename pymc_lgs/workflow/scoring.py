@@ -28,8 +28,8 @@ class Scorer:
 
     Attributes
     ----------
-    labels : ndarray or None
-        The label of each group, if the folds are groups.
+    codes, labels : ndarray or None
+        The group of each observation and the label of each group, if the folds are groups.
     """
 
     def __init__(self, observations: Observations, groups: Any) -> None:
@@ -38,11 +38,12 @@ class Scorer:
         self._unknowns = conditional.family.size
         self._inputs = [variable.value for variable in conditional.hyperparameters]
         self._plan = Plan(conditional.coefficient_nodes, self._inputs)
+        self.codes: Array | None = None
         self.labels: Array | None = None
         self._score, self._log_jacobian = point_scores, observations.log_jacobian
         if groups is not None:
             codes, self.labels = group_codes(groups, observations)
-            self._score = Groups(codes).scores
+            self.codes, self._score = codes, Groups(codes).scores
             self._log_jacobian = np.bincount(codes, observations.log_jacobian)
 
     def coefficients(self, values: dict[Node, Array], count: int) -> Array:

@@ -209,3 +209,35 @@ def test_the_code_of_an_unseen_level_among_new_labels():
 def test_a_table_may_have_an_entry_for_unseen_levels():
     model = sites(effect=lambda u, g: pm.math.concatenate([u, [9.0]])[g])
     assert lgs.predictive(model, {"g": [-1]})["y"].mean.item() == 9
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("gap", [False, True])
+def test_the_groups_of_loo_follow_the_labels_of_the_response(gap):
+    days = pd.date_range("2020", periods=40)
+    y, groups = Y.set_axis(days).mask(gap & (X.index == 3)), pd.Series(X.index // 7, days)
+    with pm.Model(coords={"day": days}):
+        pm.Normal("y", pm.Normal("mu"), 2, observed=y, dims="day")
+        expected = lgs.loo(groups=groups.to_numpy()).elpd_i
+        shuffled = groups.sample(frac=1, random_state=0)
+        forms = [shuffled, xr.DataArray(shuffled), dd.from_pandas(shuffled, 2, sort=False)]
+        for form in (
+            *forms,
+            shuffled[y.notna()],
+            shuffled.to_period("D"),
+            pl.Series(groups.values),
+        ):
+            xr.testing.assert_allclose(lgs.loo(groups=form).elpd_i, expected)
+        assert list(lgs.loo().elpd_i["day"].values) == list(y.dropna().index)
+        with pytest.raises(ValueError, match="'groups' lacks the labels"):
+            lgs.loo(groups=groups.shift(1, freq="D"))
+
+
+def test_the_groups_of_several_likelihoods_are_matched():
+    with pm.Model():
+        mu = pm.Normal("mu")
+        pm.Normal("a", mu, observed=Y[:4])
+        pm.Normal("b", mu, observed=Y[4:8])
+        assert lgs.loo(groups={"a": MONTHS, "b": MONTHS.to_period()}).n_data_points == 4
+        with pytest.raises(ValueError, match="another type"):
+            lgs.loo(groups={"a": [1, 1, 2, 2], "b": list("1122")})

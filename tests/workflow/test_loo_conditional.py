@@ -124,11 +124,74 @@ def test_scores_that_jump_are_not_interpolated():
     np.testing.assert_array_equal(tried, plain)
 
 
-def test_an_influential_point_is_flagged():
+def test_an_influential_point_is_refitted():
+    y = np.exp(np.append(Y, 40) / 10)
+    with pm.Model():
+        pm.LogNormal("y", pm.Normal("mu"), pm.HalfNormal("sigma", 1), observed=y)
+        result = lgs.loo()
+    scales = np.linspace(0.01, 2, 2000)
+    grid = 1 + scales[:, None, None] ** 2 * np.eye(31), stats.halfnorm.logpdf(scales)
+    outlier = refits.held_out_by_quadrature(np.log(y), *grid, np.arange(31) == 30)[1] - np.log(
+        y[30]
+    )
+    assert not result.warning
+    assert result.elpd_i[30] == pytest.approx(outlier, abs=0.1)
+
+
+def test_a_fold_that_cannot_be_refitted_leaves_the_error_unknown(monkeypatch):
+    monkeypatch.setattr("pymc_lgs.workflow.refitting._MOST_REFITS", 0)
     with pm.Model(), pytest.warns(UserWarning, match="Pareto k"):
         pm.Normal("y", pm.Normal("mu"), pm.HalfCauchy("sigma", 1), observed=np.append(Y, 40))
         result = lgs.loo()
     assert result.warning and list(np.flatnonzero(result.pareto_k > result.good_k)) == [30]
+    assert result.mcse == np.inf
+
+
+@pytest.mark.parametrize("seeds", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_the_error_of_six_groups_is_honest(seeds):
+    labels, scores = STEPS // 5, []
+    scales, log_mass = refits.half_normal_grid(2, 2000)
+    grid = 4 + scales[:, None, None] ** 2 * (labels[:, None] == labels) + EYE / 4, log_mass
+    for seed in range(seeds):
+        rng = np.random.default_rng(seed)
+        y = rng.standard_t(3, 6)[labels] + rng.normal(0, 0.5, 30)
+        with pm.Model():
+            effects = pm.Normal("u", pm.Normal("mu", 0, 2), pm.HalfNormal("tau", 2), shape=6)
+            pm.Normal("y", effects[labels], 0.5, observed=y)
+            result = lgs.loo(groups=labels, random_seed=seed)
+        assert result.mcse < 0.15
+        scores.append(
+            (result.elpd - refits.held_out_by_quadrature(y, *grid, labels).sum()) / result.mcse
+        )
+    assert stats.chi2.sf(np.sum(np.square(scores)), seeds) > 1e-3
+
+
+def _walk(scale):
+    pm.Normal("y", (scale * pm.Normal("e", shape=30)).cumsum(), 1, observed=Y)
+
+
+def _process(scale):
+    pm.MvNormal(
+        "y", np.zeros(30), scale**2 * (1 + np.minimum.outer(STEPS, STEPS)) + EYE, observed=Y
+    )
+
+
+def _two_likelihoods(scale):
+    walk = scale * pm.Normal("e", shape=30).cumsum()
+    pm.Normal("y", walk[:24], 1, observed=Y[:24])
+    pm.Normal("kept", walk[24:], 1, observed=Y[24:])
+
+
+@pytest.mark.parametrize("write", [_walk, _process, _two_likelihoods])
+def test_refits_of_blocks_of_a_series(write):
+    count = 24 if write is _two_likelihoods else 30
+    with pm.Model():
+        write(pm.HalfNormal("scale", 1))
+        result = lgs.loo(groups=STEPS[:count] // 6, var_names="y")
+    scales, log_mass = refits.half_normal_grid(1, 2000)
+    grid = scales[:, None, None] ** 2 * (1 + np.minimum.outer(STEPS, STEPS)) + EYE, log_mass
+    assert not result.pareto_k.any()
+    assert_within_error(result, refits.held_out_by_quadrature(Y, *grid, STEPS // 6)[: count // 6])
 
 
 def test_draws_that_do_not_belong_are_refused(multilevel):

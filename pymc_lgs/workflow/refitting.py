@@ -1,0 +1,80 @@
+"""Refit without the folds that move the hyperparameters too far for importance weights.
+
+A fold's held-out density is the evidence with it over the evidence without it. The second takes
+no new model: the fold's data join the latents, and are integrated out with them.
+"""
+
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.samplers.independence import integrate
+from pymc_lgs.samplers.target import SamplerFailed
+from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
+from pymc_lgs.solvers.parametric.form import Entries, Form
+from pymc_lgs.workflow.joint import JointFamily
+from pymc_lgs.workflow.observations import Observations
+from pymc_lgs.workflow.reweighting import Averages, good_k
+
+_MOST_REFITS = 30
+# A group holds much of what is known, and the draws can miss the tail that decides its score
+# without a sign in k. So a few groups are all refitted, and more at the first doubt.
+_FEW_GROUPS, _GROUP_K, _GROUP_SHARE = 10, 0.5, 0.5
+
+
+def refitted(
+    averages: Averages,
+    draws: int,
+    observations: Observations,
+    codes: Array | None,
+    rng: np.random.Generator,
+) -> tuple[Averages, Array, float]:
+    """Return the averages with doubtful folds refitted, a mask of those, and their joint error.
+
+    `codes` gives each observation's group, unless the folds are single points.
+    """
+    doubtful = ~(averages.pareto_k <= good_k(draws))
+    if codes is not None:
+        doubtful |= (averages.pareto_k > _GROUP_K) | (len(doubtful) <= _FEW_GROUPS)
+        doubtful |= averages.effective_draws < _GROUP_SHARE * draws
+    worst = np.argsort(-np.nan_to_num(averages.pareto_k, nan=np.inf), kind="stable")
+    folds, done = worst[doubtful[worst]][:_MOST_REFITS], np.zeros(len(doubtful), bool)
+    codes = np.arange(len(doubtful)) if codes is None else codes
+    if not len(folds) or (whole := _log_evidence(observations, codes < 0, rng)) is None:
+        return averages, done, 0.0
+    averages, variance = Averages(*map(np.copy, averages)), 0.0
+    for fold in folds:
+        if (without := _log_evidence(observations, codes == fold, rng)) is not None:
+            jacobian = observations.log_jacobian[codes == fold].sum()
+            averages.held_out[fold], averages.pareto_k[fold] = whole[0] - without[0] + jacobian, 0
+            averages.effective_draws[fold] = 1 / (1 / draws + whole[1] ** 2 + without[1] ** 2)
+            done[fold], variance = True, variance + without[1] ** 2
+    return averages, done, float(np.hypot(variance**0.5, done.sum() * whole[1]))
+
+
+def _log_evidence(
+    observations: Observations, left_out: Array, rng: np.random.Generator
+) -> tuple[float, float] | None:
+    """Return the log integral of the density without some points and its error, if it is found."""
+    conditional: Any = copy(observations.conditional)
+    conditional.family = _with_a_latent(JointFamily(observations, left_out).family)
+    conditional.verify = lambda theta: None  # the family of all the data has been verified
+    with suppress(SamplerFailed):
+        marginal = Marginal(conditional)
+        with marginal.threads():
+            modes = marginal.modes(rng)
+            return integrate(marginal.target, modes, rng)
+    return None
+
+
+def _with_a_latent(family: Family) -> Family:
+    """Give a family without latents one that integrates to 1, since it would be taken for empty."""
+    if family.size:
+        return family
+    unit = FamilyBlock(Form(1, Entries(np.zeros(1, int), np.zeros(1, int), np.ones(1))), 2 * np.pi)
+    return replace(family, size=1, blocks=(*family.blocks, unit))
