@@ -37,7 +37,8 @@ def require_same_fit(idata: xr.DataTree, traced: TracedModel, advice: str) -> No
 def _places(labels: Sequence, known: Sequence, dim: object) -> Array:
     """Return where each label stands among the known ones, which may repeat if they are equal."""
     ours, theirs = as_index(known), as_index(labels)
-    if ours.equals(theirs):
+    # NumPy has made text of labels of mixed types.
+    if ours.equals(theirs) or (ours.dtype == object and list(map(str, ours)) == list(theirs)):
         return np.arange(len(ours))
     return positions(theirs, ours.unique(), f"'{dim}' in `idata`")
 

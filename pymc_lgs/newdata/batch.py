@@ -1,10 +1,10 @@
 """A batch of rows joined to a fit: the model with both, and the part of its density that is new."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pymc_lgs.analysis.partition import partition
 from pymc_lgs.analysis.traced_model import Term, TracedModel
@@ -13,7 +13,8 @@ from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.newdata import guards
-from pymc_lgs.newdata.change import Change, Key
+from pymc_lgs.newdata.change import Change
+from pymc_lgs.newdata.joining import joined
 from pymc_lgs.newdata.lineage import all_inputs, lineage
 from pymc_lgs.newdata.merging import Merged, agree, corner, is_old
 
@@ -44,16 +45,16 @@ class Batch:
 
     def __init__(self, change: Change, forgotten: Collection[str]) -> None:
         self._change, self._old, model = change, change.traced, change.traced.model
-        steps: dict[Key, pd.Index] = {}
-        while True:
-            self._merged = merged = Merged(change, steps=steps, reuse=False)
-            merged.require(lineage([*model.basic_RVs, *model.potentials]) | change.responses)
-            self._require_only_additions(forgotten)
-            try:
-                self._trace()
-                break
-            except guards.SkippedStepsError as error:
-                steps[error.key] = error.steps
+        for part, whole in change.wholes.items():
+            if not change.given.keys().isdisjoint(lineage([model.rvs_to_values[part]])):
+                raise ValueError(f"'{whole.rv.name}' has gaps, so it takes no batch. {_REFIT}")
+        joined(change, partial(self._read, forgotten), reuse=False)
+
+    def _read(self, forgotten: Collection[str], merged: Merged) -> None:
+        self._merged, model = merged, self._old.model
+        merged.require(lineage([*model.basic_RVs, *model.potentials]) | self._change.responses)
+        self._require_only_additions(forgotten)
+        self._trace()
         if reasons := partition(self.traced).reasons:
             raise NotConjugateError(f"With this batch, {quoted(reasons)} is no longer Gaussian.")
 

@@ -15,7 +15,7 @@ _DOUBLE_ROUNDING = 1e-13
 
 def as_index(labels: Any) -> pd.Index:
     """Return labels as a flat index, with dates as a `DatetimeIndex` whatever they came as."""
-    labels = loaded(labels)
+    labels = loaded([labels] if pd.api.types.is_scalar(labels) else labels)
     labels = labels.to_index() if isinstance(labels, xr.DataArray) else labels
     if isinstance(labels, pd.MultiIndex):
         return labels.to_flat_index()

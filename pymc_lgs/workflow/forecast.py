@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
@@ -17,16 +17,11 @@ from pymc_lgs.graph.scan import Loop
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.limits import require_memory
-from pymc_lgs.newdata.change import Change, Key
+from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.continuation import Fresh
 from pymc_lgs.newdata.extension import Extension
-from pymc_lgs.newdata.guards import (
-    EntangledError,
-    MisfitError,
-    ReinterpretedError,
-    SkippedStepsError,
-)
 from pymc_lgs.newdata.imputation import require_observations
+from pymc_lgs.newdata.joining import joined
 from pymc_lgs.newdata.lineage import lineage
 from pymc_lgs.newdata.merging import Axis, Merged
 from pymc_lgs.solvers.linear_map import row_slices
@@ -57,9 +52,6 @@ def requested(change: Change, var_names: Sequence[str] | None) -> tuple[list[Any
 
 class Forecast:
     """The requested variables at the new rows and labels.
-
-    Each axis is first taken for independent rows, which costs nothing for the rows of the fit.
-    Where the graph shows otherwise, it is read again with all old positions.
 
     Parameters
     ----------
@@ -96,7 +88,7 @@ class Forecast:
         required, optional = requested(change, var_names)
         for variable in required:
             require_observations(change.traced.model, variable.name)
-        extensions = self._extended(required)
+        extensions = joined(change, partial(self._extended, required), reuse=not forgotten)
         self.nodes = {v.name: self._selected(v, extensions) for v in required}
         for variable in optional:
             with suppress(ValueError, UntraceableError):
@@ -107,6 +99,7 @@ class Forecast:
             raise ValueError("There is nothing to predict: name some variables in `var_names`.")
         self._merged = extensions[-1].merged
         self._require_used(extensions[-1], required)
+        self._require_labels_used(extensions[-1], required)
         self.fresh = _needed(extensions[-1].fresh, list(self.nodes.values()))
         self.restated = extensions[-1].restated & {fresh.input.op.name for fresh in self.fresh}
 
@@ -177,33 +170,12 @@ class Forecast:
         foreign = any(node.sources and isinstance(node.op, ops.Opaque | Loop) for node in below)
         return not foreign and all(fresh.is_threadsafe for fresh in self.fresh)
 
-    def _extended(self, variables: list[Any]) -> list[Extension]:
-        change = self._change
-        whole: set[Key] = set()
-        fixed: set[Key] = set()
-        steps: dict[Key, pd.Index] = {}
-        while True:
-            merged = Merged(change, whole, fixed, steps, reuse=not self._forgotten)
-            rows = {key: axis for key, axis in merged.axes.items() if axis.kind == "rows"}
-            extensions = [Extension(merged, v, self._point, self._noise) for v in _readings(merged)]
-            try:
-                for extension in extensions:
-                    for variable in variables:
-                        extension.node(variable)
-                return extensions
-            except EntangledError as error:
-                whole.add(error.key)
-            except SkippedStepsError as error:
-                steps[error.key] = error.steps
-            except MisfitError:
-                if not (same := {key for key in rows if merged.may_be_old(key)}):
-                    raise
-                fixed |= same
-            except ReinterpretedError:
-                coords = change.traced.model.coords
-                if not (labelled := {k for k in rows if k in change.labels and coords[k]}):
-                    raise
-                whole |= labelled
+    def _extended(self, variables: list[Any], merged: Merged) -> list[Extension]:
+        extensions = [Extension(merged, v, self._point, self._noise) for v in _readings(merged)]
+        for extension in extensions:
+            for variable in variables:
+                extension.node(variable)
+        return extensions
 
     def _selected(self, variable: Any, extensions: list[Extension]) -> Node:
         *_, node = (extension.node(variable) for extension in extensions)
@@ -221,6 +193,19 @@ class Forecast:
         change = self._change
         read = lineage([variable], change.traced.model.free_RVs) - change.given.keys()
         return not any(v.name in self._forgotten for v in read & {*change.traced.model.data_vars})
+
+    def _require_labels_used(self, extension: Extension, required: list[Any]) -> None:
+        """Refuse new labels that leave the predictions of the responses at the old rows."""
+        change, model = self._change, self._change.traced.model
+        dims = [dim for dim in change.labels if dim in change.new_lengths]
+        if not dims or change.given or {*required}.isdisjoint(model.observed_RVs):
+            return
+        shown = [*required, *(v for v in model.deterministics if v.name in self.nodes)]
+        if not any(any(_axes(extension, variable)) for variable in shown):
+            raise ValueError(
+                f"No prediction follows the new labels of {quoted(dims)}. Give the response "
+                "`dims`, hold its covariates and indices in `pm.Data`, and pass their new values."
+            )
 
     def _require_used(self, extension: Extension, variables: list[Any]) -> None:
         """Refuse where holding a summary at its old value would ignore the new data altogether."""
@@ -256,6 +241,11 @@ def _axes(extension: Extension, variable: Any) -> list[Axis | None]:
     for k, (old, new) in enumerate(zip(*shapes)):
         fitting = {key for key, a in merged.axes.items() if (a.old, a.length) == (old, new)}
         keys = merged.change.keys_along(variable, k)
+        if (own := merged.change.keys[variable][k]) in merged.axes and own not in fitting:
+            raise ValueError(
+                f"'{variable.name}' does not follow the new positions of {merged.axes[own].name}. "
+                "Hold all that has one value for each row or label in `pm.Data`."
+            )
         if old != new:
             keys = keys & fitting or fitting
         axes = [merged.axes[key] for key in keys & fitting]

@@ -170,6 +170,14 @@ def test_labels_that_may_be_the_same_are_refused(known, other):
         at_sites(sites(known), other)
 
 
+def test_one_label_and_labels_of_mixed_types():
+    model = sites([1, "north", 2.5, "d"])
+    assert at_sites(model, "north", [0], [0.0]) == pytest.approx([0], abs=0.01)
+    assert (
+        lgs.predict(model, {"g": [0]}, idata=lgs.sample(5, model=model)).predictions["y"].size == 20
+    )
+
+
 def test_a_missing_label_is_no_group():
     with pytest.raises(ValueError, match="missing"):
         at_sites(sites(), ["a", None])

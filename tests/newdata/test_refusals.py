@@ -33,6 +33,13 @@ def test_an_old_covariate_under_new_labels(hold, message):
         assert found.values == pytest.approx(fitted[known] + 1)
 
 
+@pytest.mark.parametrize("var_names", [None, ["line"]])
+def test_new_labels_that_nothing_follows(var_names):
+    with pm.Model(coords={"month": range(12)}), pytest.raises(ValueError, match=r"pm\.Data"):
+        pm.Normal("y", pm.Deterministic("line", pm.Normal("b") * T, dims="month"), observed=T)
+        lgs.predictive(coords={"month": range(12, 24)}, var_names=var_names)
+
+
 def hsgp(columns=1, linearized=False, **settings):
     x = np.c_[np.linspace(0, 5, 25), np.cos(np.arange(25))][:, :columns]
     with pm.Model() as model:

@@ -270,6 +270,22 @@ def test_a_system_forecasts_with_controls(noise, missing, steps):
         assert_close(found[name].cov, gaussian.cov)
 
 
+def test_a_state_space_model_is_updated():
+    series = pd.Series(np.sin(np.arange(40)), YEARS)
+    system = lgs.StateSpaceSystem(transition=0.9, transition_cov=1, observation_cov=0.25)
+    post = lgs.posterior(system.to_pymc(series[:30])).update({"y_data": series[32:]})
+    assert_close(post["x"].cov, system.smooth(series.drop([2020, 2021])).cov)
+    with pytest.raises(ValueError, match="'y' has gaps"):
+        lgs.posterior(system.to_pymc(series[:30].drop(2000))).update({"y_data": series[30:]})
+
+
+def test_a_gaussian_process_refuses_inputs_that_it_was_not_factored_for():
+    model = lgs.GaussianProcessRegression(x, pm.gp.cov.ExpQuad(1, 2), noise_sd=0.3).to_pymc(y)
+    pm.set_data({"X": x[::-1, None]}, model=model)
+    with pytest.raises(ValueError, match="factored for other inputs"):
+        lgs.posterior(model)
+
+
 def test_a_parameter_that_ends_with_the_data_is_data():
     offset = np.cos(np.arange(6))
     level = {"transition_cov": 1, "observation_cov": 1}
