@@ -58,10 +58,18 @@ def _safer(name: str, node: Node, first: Node, *others: Node) -> Node | None:
             return _sigmoid(_neg(odds.inputs[0]))
         if named(odds, "exp") and named(first, "exp") and first.inputs == odds.inputs:
             return _sigmoid(odds.inputs[0])
+    if name == "truediv" and named(first, "exp") and _sums(others[0], first):
+        return (total := _log(others[0])) and combine(ps.exp, _sub(first.inputs[0], total))
     if name in ("abs", "sign") and named(first, "mul") and _is_sign(first.inputs[0]):
         sign, size = first.inputs
         return (size if name == "abs" else sign) if named(size, "exp") else None
     return None
+
+
+def _sums(node: Node, terms: Node) -> bool:
+    """Whether the node is the sum of the terms along some axes, as a softmax's denominator is."""
+    total = node.inputs[0] if node.operation == "reshape" else node
+    return total.operation == "sum" and total.inputs[0] is terms
 
 
 def _is_sign(node: Node) -> bool:

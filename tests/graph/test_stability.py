@@ -42,6 +42,11 @@ CASES = {
         lambda x: expit(-x),
         WIDE,
     ),
+    "softmax by hand": (
+        lambda x: pt.log(((e := pt.exp(x[:, None] * [1, 2])) / e.sum(1, keepdims=True))[:, 0]),
+        lambda x: expit(-x),
+        [-800.0, -0.7, 1.3, 800.0],
+    ),
     "probit": (lambda x: pt.log(0.5 * (1 + pt.erf(x))), lambda x: mp.erfc(-x) / 2, NARROW),
     "upper tail": (lambda x: pt.log(1 - pt.erf(x)), mp.erfc, NARROW),
     "ratio of gammas": (
