@@ -12,10 +12,10 @@ from pymc_lgs.arrays import Seed
 from pymc_lgs.errors import NotConjugateError, UnidentifiedError, quoted
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.prior_mass import improper_prior, log_prior_mass, unsolved_prior
 from pymc_lgs.process import public
-from pymc_lgs.samplers.independence import integrate
 from pymc_lgs.samplers.target import SamplerFailed
 
 _MOST_HYPERPARAMETERS = 200
@@ -84,8 +84,7 @@ def _integral(conditional: Conditional, rng: np.random.Generator) -> tuple[float
             raise SamplerFailed(f"the limit is {_MOST_HYPERPARAMETERS}")
         marginal = Marginal(conditional)
         with marginal.threads():
-            modes = marginal.modes(rng)
-            integral, error = integrate(marginal.target, modes, rng)
+            integral, error = MarginalTarget(marginal).integral(rng)
     except SamplerFailed as failure:
         raise NotConjugateError(
             f"The {count} coordinates of this model that are not Gaussian could not be integrated "

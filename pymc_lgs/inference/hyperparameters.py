@@ -8,17 +8,18 @@ import numpy as np
 
 from pymc_lgs.analysis.start import starting_point
 from pymc_lgs.arrays import Array
-from pymc_lgs.errors import quoted
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.process import warn
 from pymc_lgs.samplers import hamiltonian, independence
 from pymc_lgs.samplers.approach import approach
-from pymc_lgs.samplers.target import SamplerFailed
+from pymc_lgs.samplers.modes.clusters import find_clusters
+from pymc_lgs.samplers.target import Mode, SamplerFailed
 
 _LONGEST_AUTOCORRELATION = 12
-_LEAST_JITTER = 1e-6  # the metric is learnt from the differences between walkers
-_LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
+_MOST_DIVERGENT = 0.003
+_LEAST_DOUBT = 0.05  # in the log of the mass
 
 
 class Hyperparameters(NamedTuple):
@@ -35,11 +36,13 @@ class Samplers:
     def __init__(
         self, marginal: Marginal, rng: np.random.Generator, settings: dict[str, Any]
     ) -> None:
-        self._marginal, self._rng = marginal, rng
+        self._marginal, self._target, self._rng = marginal, MarginalTarget(marginal), rng
         self._settings = settings | (
             settings.get("nuts") or settings.get("nuts_sampler_kwargs") or {}
         )
         self._draws, self._chains = settings["draws"], settings["chains"]
+        self._modes: tuple[Mode, ...] = ()
+        self._tried = False
 
     @cached_property
     def _gradient(self) -> MarginalGradient:
@@ -48,7 +51,7 @@ class Samplers:
 
     def independence_seconds(self) -> float:
         """Predict the time of `by_independence`."""
-        return independence.seconds(self._marginal.target, self._draws * self._chains)
+        return independence.seconds(self._target.target(), self._draws * self._chains)
 
     def hamiltonian_seconds(self) -> float:
         """Predict the time of `by_hamiltonian`."""
@@ -56,13 +59,17 @@ class Samplers:
 
     def by_independence(self, progress: Callable[[float], None]) -> Hyperparameters:
         """Draw by independent proposals, or raise `SamplerFailed`."""
-        modes = self._marginal.modes(self._rng, list(np.unique(self._initvals(), axis=0)))
-        run = self._marginal.sample(modes, self._draws, self._chains, self._rng, progress)
-        if run.failed_mass > 1e-3:
-            warn(
-                "The model's density cannot be evaluated just beyond some draws of "
-                f"{self._names()}. As in PyMC, it counts as zero there."
-            )
+        rng, seconds = self._rng, self.independence_seconds()
+        self._tried = True
+        self._allow(seconds)
+        found = self._target.modes(rng, seconds, list(np.unique(self._initvals(), axis=0)))
+        self._modes = found.modes
+        run = self._target.run(
+            lambda target: independence.sample(
+                target, found.modes, self._draws, self._chains, rng, progress
+            ),
+            found,
+        )
         stats = {
             "lp": run.log_density,
             "accepted": run.accepted,
@@ -72,43 +79,72 @@ class Samplers:
             "route": "independence",
             "interpolation_error": run.interpolation_error or 0.0,
             "tuning_steps": 0,
+            "modes": len(found.modes),
         }
-        return Hyperparameters(run.theta, stats, attrs)
+        return self._reported(run.theta, stats, attrs, found.doubt(run.log_integral))
 
     def by_hamiltonian(self, progress: Callable[[float], None]) -> Hyperparameters:
         """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
-        rng, chains = self._rng, self._chains
-        count = hamiltonian.walker_count(self._gradient.cost, self._draws, chains)
-        budget = _LEAST_PATIENCE + _PATIENCE * self.hamiltonian_seconds()
-
-        def gradient(theta: Array) -> tuple[Array, Array]:
-            if self._marginal.integrator.fallback_seconds > budget:
-                raise SamplerFailed("the walkers keep to where only extended precision serves")
-            return self._gradient(theta)
-
+        rng, target, seconds = self._rng, self._target, self.hamiltonian_seconds()
+        count = hamiltonian.walker_count(self._gradient.cost, self._draws, self._chains)
+        self._allow(seconds)
         starts = self._initvals()
         starts = starts if len(starts) else self._marginal.conditional.start[None]
         init = self._settings.get("init", "auto")
-        jitter = 1.0 if init == "auto" or "jitter" in init else _LEAST_JITTER
+        jitter = float(init == "auto" or "jitter" in init)
+        gradient = target.watched(self._gradient)
         arrival = approach(gradient, starts.repeat(count // len(starts), axis=0), rng, jitter)
         last = arrival.states[-1]
         self._marginal.settle(last.points[last.log_density.argsort()[count // 2]])
-        target_accept = self._settings.get("target_accept") or 0.8
-        run = hamiltonian.Sampler(gradient, arrival, rng, target_accept).sample(
-            self._draws, chains, progress
+        clusters = target.searched(
+            lambda density: find_clusters(
+                density, gradient, arrival.history, rng, seconds, self._modes
+            ),
+            lambda clusters: not self._marginal.integrator.strained,
         )
-        if divergences := int(run.stats["diverging"].sum()):
+        target_accept = self._settings.get("target_accept") or 0.8
+        run = hamiltonian.Sampler(gradient, arrival, clusters, rng, target_accept).sample(
+            self._draws, self._chains, progress
+        )
+        target.judge(run.failed_points, run.theta[0, -1])
+        divergences = int(run.stats["diverging"].sum())
+        # A shape that has defeated the other sampler gets no benefit of the doubt.
+        allowed = 0 if self._tried else max(_MOST_DIVERGENT * self._draws * self._chains, 2)
+        if divergences > allowed:
+            raise SamplerFailed(f"{divergences} trajectories diverged, as they do in a funnel")
+        if (stuck := ~(run.autocorrelation_times < run.length / 2)).any():
+            raise SamplerFailed(f"the walkers do not mix in {target.names(stuck)}")
+        if divergences:
             warn(
                 f"There were {divergences} divergences after tuning, so the draws of "
-                f"{self._names()} may be biased. Increase `target_accept` or reparameterize."
+                f"{target.names()} may be biased. Increase `target_accept` or reparameterize."
             )
         if (slow := ~(run.autocorrelation_times < _LONGEST_AUTOCORRELATION)).any():
             warn(
-                f"Independent runs disagree about {self._names(slow)}. The posterior may have a "
-                "funnel or several modes, and the draws may not give each part its due weight."
+                f"The walkers mix slowly in {target.names(slow)}, so the draws are worth far fewer "
+                "independent ones than their number. Take more draws, or reparameterize."
             )
-        attrs = {"route": "marginal HMC", "tuning_steps": run.tuning_steps, "walkers": count}
-        return Hyperparameters(run.theta, run.stats, attrs)
+        attrs = {
+            "route": "marginal HMC",
+            "tuning_steps": run.tuning_steps,
+            "walkers": run.walkers,
+            "modes": run.modes,
+        }
+        return self._reported(run.theta, run.stats, attrs, clusters.disagreement)
+
+    def _reported(
+        self, theta: Array, stats: dict[str, Array], attrs: dict[str, Any], doubt: float
+    ) -> Hyperparameters:
+        if doubt > _LEAST_DOUBT:
+            warn(
+                f"Independent searches disagree about the modes of {self._target.names()}, so "
+                "some may be missing. Narrow the priors, or give `initvals` near those you expect."
+            )
+        return Hyperparameters(theta, stats, attrs | {"mode_disagreement": doubt})
+
+    def _allow(self, seconds: float) -> None:
+        marginal = self._marginal
+        marginal.allow(seconds + marginal.integrator.draw_cost * self._draws * self._chains)
 
     def _initvals(self) -> Array:
         """Return the starting points that the user gave: none, one, or one for each chain."""
@@ -119,11 +155,3 @@ class Samplers:
         traced, variables = conditional.traced, conditional.hyperparameters
         points = [starting_point(traced, variables, own) for own in each]
         return np.reshape(points, (len(each), len(conditional.start)))
-
-    def _names(self, marked: Array | None = None) -> str:
-        """Name the hyperparameters, or those that have a marked coordinate."""
-        conditional = self._marginal.conditional
-        marks = conditional.unpack(
-            np.ones((1, len(conditional.start))) if marked is None else marked[None]
-        )
-        return quoted(v.rv.name for v, own in zip(conditional.hyperparameters, marks) if own.any())

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,24 +12,21 @@ from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import Plan
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference.draws import Recorder, chunks
-from pymc_lgs.samplers import independence
-from pymc_lgs.samplers.independence import Chains
-from pymc_lgs.samplers.modes import find_mode
-from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
+from pymc_lgs.samplers.target import SamplerFailed
 from pymc_lgs.solvers import blas
 from pymc_lgs.solvers.choose import solve
 from pymc_lgs.solvers.linear_map import row_slices
 from pymc_lgs.solvers.parametric.choose import integrator
 from pymc_lgs.solvers.parametric.chunks import run_random
-from pymc_lgs.solvers.parametric.fast import TOLERANCE
 
 _SECONDS_PER_ELEMENT = 1e-9
 _THREADED_SECONDS = 0.1
 _COSTLY_WIDTH = 2**15
 _JOB_ELEMENTS = 2**19
-_HASTY_ERROR = 1e-2
-_SKIPPED_MASS = 1e-4
-_RETRIED_SIZE = 6
+_LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
+
+type Integral = Callable[[Array, Array], Array]
+"""Maps coefficients, and the rest of each point's log density, to integrals over the latents."""
 
 
 class Marginal:
@@ -46,7 +41,7 @@ class Marginal:
     """
 
     def __init__(self, conditional: Conditional, reference: Array | None = None) -> None:
-        self.conditional = conditional
+        self.conditional, self._allowance = conditional, np.inf
         if reference is None:
             # The centre itself is often special: a multiplier of exactly zero hides its latents.
             theta = conditional.start + 0.1 * ~conditional.discrete
@@ -55,7 +50,7 @@ class Marginal:
         self._require_solvable(reference)
 
     def _centre(self, coefficients: Array) -> None:
-        self.integrator = integrator(self.conditional.family, coefficients)
+        self.integrator = integrator(self.conditional.family, coefficients, self._charge)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
@@ -68,93 +63,46 @@ class Marginal:
             solve(conditional.family.at(coefficients))
 
     @property
-    def target(self) -> Target:
-        """The log density, as the samplers take it."""
-        conditional = self.conditional
-        cost = self.integrator.cost + _SECONDS_PER_ELEMENT * conditional.evaluation.work
-        return Target(self.log_density, conditional.start, conditional.discrete, cost)
+    def cost(self) -> float:
+        """Roughly the seconds that the density of one point of a batch takes."""
+        return self.integrator.cost + _SECONDS_PER_ELEMENT * self.conditional.evaluation.work
+
+    def allow(self, seconds: float) -> None:
+        """Set the exact solver's budget, for a job that is predicted to take `seconds`.
+
+        Once it is spent, by a count of operations, any method may raise `SamplerFailed`.
+        """
+        self._allowance = _LEAST_PATIENCE + _PATIENCE * seconds
+
+    def _charge(self, seconds: float) -> None:
+        self._allowance -= seconds
+        if self._allowance < 0:
+            raise SamplerFailed("too many points need the exact solver or extended precision")
 
     def threads(self) -> AbstractContextManager[Any]:
         """Return the context to work in: batches use the cores better than BLAS does."""
-        return blas.single_threaded() if self.target.cost < _THREADED_SECONDS else nullcontext()
+        return blas.single_threaded() if self.cost < _THREADED_SECONDS else nullcontext()
 
-    def log_density(self, theta: Array, integrate: Callable[[Array], Array] | None = None) -> Array:
+    def log_density(self, theta: Array, integrate: Integral | None = None) -> Array:
         """Return the log density of each row: minus infinity off the support, NaN on failure."""
-        values, integrate = np.empty(len(theta)), integrate or self.integrator.log_normalizer
+        values = np.empty(len(theta))
         for rows in chunks(len(theta), self.conditional.evaluation.width):
             rest, coefficients = self.conditional.evaluate(theta[rows])
             possible = np.isfinite(rest)
             values[rows] = rest
             if possible.any():
-                values[rows][possible] += integrate(
-                    coefficients if possible.all() else coefficients[possible]
+                chosen = coefficients if possible.all() else coefficients[possible]
+                values[rows][possible] += (
+                    integrate(chosen, rest[possible])
+                    if integrate
+                    else self.integrator.log_normalizer(chosen)
                 )
         return values
-
-    def _hasty(self, coefficients: Array) -> Array:
-        """Integrate, but fail far in the tails, where extended precision would take most time."""
-        values, errors = self.integrator.estimate(coefficients)
-        usable = errors < np.clip(-1e-6 * values, _HASTY_ERROR, None)
-        self._skipped += len(usable) - int(usable.sum())
-        return np.where(usable, values, np.nan)
-
-    def _thorough(self, coefficients: Array) -> Array:
-        """Integrate hastily, and then precisely where that fails."""
-        values = self._hasty(coefficients)
-        if (failed := np.isnan(values)).any():
-            values[failed] = self.integrator.log_normalizer(coefficients[failed])
-        return values
-
-    def _is_easy(self, modes: Sequence[Mode]) -> bool:
-        """Whether the modes are far from the points that a hasty evaluation skips."""
-        points = np.array([mode.point for mode in modes])
-        return bool(
-            (self.integrator.estimate(self.conditional.coefficients(points))[1] < TOLERANCE).all()
-        )
-
-    def _target_by(self, integrate: Callable[[Array], Array]) -> Target:
-        self._skipped = 0
-        return replace(self.target, log_density=partial(self.log_density, integrate=integrate))
-
-    def modes(self, rng: np.random.Generator, hints: Sequence[Array] = ()) -> Sequence[Mode]:
-        """Find the peaks of the density, and tune the integration to the highest."""
-        try:
-            modes = find_mode(self._target_by(self._hasty), rng, hints)
-        except SamplerFailed:
-            modes = ()
-        if not (modes and self._is_easy(modes)):
-            modes = find_mode(self.target, rng, hints)
-        self.settle(modes[0].point)
-        return modes
 
     def settle(self, theta: Array) -> None:
         """Check the family against the model at a typical point, and tune the integration to it."""
         self.conditional.verify(theta)
         self._centre(self.conditional.coefficients(theta[None])[0])
-
-    def sample(
-        self,
-        modes: Sequence[Mode],
-        draws: int,
-        chains: int,
-        rng: np.random.Generator,
-        progress: Callable[[float], None],
-    ) -> Chains:
-        """Return chains of ``theta``, or raise `SamplerFailed`."""
-
-        def by(target: Target) -> Chains:
-            return independence.sample(target, modes, draws, chains, rng, progress)
-
-        if not self._is_easy(modes):
-            return by(self.target)
-        try:
-            run = by(self._target_by(self._hasty))
-            if run.failed_mass < _SKIPPED_MASS or not self._skipped:
-                return run
-        except SamplerFailed:
-            if not self._skipped or len(modes[0].point) > _RETRIED_SIZE:
-                raise
-        return by(self._target_by(self._thorough))
 
     def _completed(
         self,
@@ -218,7 +166,7 @@ class Marginal:
             ]
 
         if costly:
-            run_random(work, jobs, self.target.cost * len(repeats), rng)
+            run_random(work, jobs, self.cost * len(repeats), rng)
         else:
             for job in jobs:
                 work(job, rng)

@@ -32,6 +32,7 @@ _WORTH_OF_A_DRAW = 1.8  # in ours: NUTS is antithetic on an easy model
 
 _PILOT_WALKERS, _PILOT_ITERATIONS = 4, 40
 _HARMLESS_INFLATION = 7.0  # what chance gives the largest of many estimates
+_SEPARATE_MODES = 300.0
 _FEWEST_FOR_A_MEDIAN = 20
 _USUAL_SLOWDOWN, _WORST_SLOWDOWN = 15.0, 60.0
 
@@ -86,12 +87,15 @@ def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
     gradient, count = _joint_gradient(conditional), len(conditional.start)
     start = np.pad(conditional.start, (0, sum(v.input.size for v in conditional.latents)))
     starts = np.tile(start, (_PILOT_WALKERS, 1))
-    theta = approach(gradient, starts, rng, iterations=_PILOT_ITERATIONS).points[:, :count]
+    history = approach(gradient, starts, rng, iterations=_PILOT_ITERATIONS).history
+    theta = np.concatenate(history.points)[:, :count]
     z = marginal.integrator.draw(conditional.coefficients(theta), np.full(len(theta), 2), rng)
     theta = theta.repeat(2, axis=0)
     latents = conditional.latent_values(conditional.table(theta), z)
     points = side_by_side([theta, *(latents[v.input] for v in conditional.latents)], len(z))
     of_theta, of_latents = np.split(points.var(axis=0) * gradient(points)[1].var(axis=0), [count])
+    if of_theta.max() > _SEPARATE_MODES:
+        return np.inf  # NUTS would stay in whichever mode it came to
     # The few values of theta depend on each other, so only the median of many is more than noise.
     typical = np.median(of_theta) if count >= _FEWEST_FOR_A_MEDIAN else 0.0
     return max(_HARMLESS_INFLATION * typical, of_latents.max())

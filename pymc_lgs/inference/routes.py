@@ -22,6 +22,7 @@ from pymc_lgs.inference.progress import progress_bar
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.rivalry import nuts_is_faster
 from pymc_lgs.process import warn
+from pymc_lgs.samplers.modes.search import Funnel
 from pymc_lgs.samplers.target import SamplerFailed
 
 _log = logging.getLogger("pymc_lgs")
@@ -54,7 +55,6 @@ def sample_conditional(
     except TooLargeError as error:
         _log.info("Sampling the original model: %s", error)
         return None
-    recorder = Recorder(marginal.conditional, names, settings["draws"] * settings["chains"])
     samplers = Samplers(marginal, rng, settings)
     independence = (samplers.independence_seconds, samplers.by_independence)
     hamiltonian = (samplers.hamiltonian_seconds, samplers.by_hamiltonian)
@@ -63,6 +63,7 @@ def sample_conditional(
         candidates.insert(0 if hyperparameters <= _FEW_HYPERPARAMETERS else 1, independence)
     with marginal.threads():
         for seconds, sampler in candidates:
+            recorder = Recorder(marginal.conditional, names, settings["draws"] * settings["chains"])
             try:
                 if nuts_is_faster(marginal, seconds(), rng, settings):
                     _log.info("Sampling the original model, which should be faster.")
@@ -70,6 +71,8 @@ def sample_conditional(
                 return _completed(sampler, marginal, recorder, rng, settings)
             except (SamplerFailed, UntraceableError) as error:
                 _log.info("Changing the sampler: %s", error)
+                if isinstance(error, Funnel):
+                    break  # walkers would miss its neck too, and might not show it
     return None
 
 

@@ -95,8 +95,9 @@ class _Learner:
         self._pools: list[Pool] = []
         self.rounds = 0
         size = len(target.start)
+        heavy = sum(mode.log_mass > modes[0].log_mass - 3 for mode in modes)
         self._least_worth = 20 + 10 * size
-        self._count = (400 + 100 * size + 3 * size**2) * min(len(modes), 4)
+        self._count = (400 + 100 * size + 3 * size**2) * max(min(len(modes), 4), heavy)
 
     def adapt(self) -> Pool:
         """Return a pool from the first proposal that is good, or has stopped improving."""

@@ -10,20 +10,20 @@ from pymc_lgs.samplers.walkers import Gradient, Walkers
 
 _LEVEL_ITERATIONS = 4
 _STEPS = 3
+_LEAST_JITTER = 1e-6  # the metric is learnt from the differences between walkers
 
 
 class Arrival(NamedTuple):
-    """The walkers' starts, their states after each iteration, and a rough tuning at the end."""
+    """The walkers' states after each iteration, and a rough tuning at the end."""
 
-    starts: Array
     states: list[Walkers]
     metric: Metric
     step_size: float
 
     @property
-    def points(self) -> Array:
-        """Where the walkers were once they had stopped climbing."""
-        return np.concatenate([state.points for state in self.states[-_LEVEL_ITERATIONS:]])
+    def history(self) -> Walkers:
+        """The states once the walkers had stopped climbing."""
+        return Walkers.stacked(self.states[-_LEVEL_ITERATIONS:])
 
 
 @np.errstate(all="ignore")
@@ -44,6 +44,7 @@ def approach(
         If there is no density around the starts.
     """
     count, size = starts.shape
+    jitter = max(jitter, _LEAST_JITTER)
     walkers = Walkers.around(gradient, starts, rng.uniform(-jitter, jitter, starts.shape))
     metric = Metric.diagonal(np.ones(size))
     # Far from the bulk the curvature differs from place to place, so each has its own step size.
@@ -58,4 +59,4 @@ def approach(
             gain = heights[-1] - heights[-1 - _LEVEL_ITERATIONS]
             if gain < 0.5 * np.sqrt(size) and np.median(rate) > 0.01:
                 break
-    return Arrival(starts, states, metric, float(np.median(sizes)))
+    return Arrival(states, metric, float(np.median(sizes)))

@@ -3,6 +3,7 @@
 Tens of walkers share what they learn, so they are tuned in about sixty iterations.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -10,14 +11,19 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.approach import Arrival
+from pymc_lgs.samplers.failures import failures_among
+from pymc_lgs.samplers.modes.clusters import Clusters
+from pymc_lgs.samplers.regions import Regions
 from pymc_lgs.samplers.walkers import Gradient, Walkers
 
-_FEWEST_WALKERS = 16
+_FEWEST_WALKERS, _WALKERS_PER_MODE = 16, 10
+_FIRST_JUMPS, _JUMPS = 12, 2  # after tuning, and before each trajectory
 _EFFICIENT_BATCHES = 32, 64
 _SECONDS_PER_CALL = 2.5e-4
 _USUAL_TUNING, _USUAL_STEPS = 60, 4.5
 _FIRST_WINDOW, _LAST_WINDOW = 12, 96
 _MOST_STEPS = 48
+_MOST_FAILURES = 500
 _MOST_THINNING = 6
 _SHORTEST_WALK = 40
 _TURN = 1.8  # radians: a little over the quarter turn that makes a Gaussian forget its start
@@ -37,12 +43,20 @@ class Run:
         The iterations that each walker made before its first draw.
     autocorrelation_times
         For each coordinate, the draws that count as one, from the spread of the walkers' means.
+    walkers, length, modes
+        How many walkers there were, the draws of each, and how many modes they jumped between.
+    failed_points
+        Some points among the draws at which the density was NaN, if that happened often.
     """
 
     theta: Array
     stats: dict[str, Array]
     tuning_steps: int
     autocorrelation_times: Array
+    walkers: int
+    length: int
+    modes: int
+    failed_points: Array
 
 
 def walker_count(cost: float, draws: int, chains: int) -> int:
@@ -70,19 +84,34 @@ class Sampler:
     ----------
     gradient : callable
         The density.
-    arrival : Arrival
-        What `approach` returned for it.
+    arrival, clusters
+        What `approach` and then `find_clusters` returned for it.
     target_accept : float
         The least mean acceptance rate to tune for.
     """
 
     def __init__(
-        self, gradient: Gradient, arrival: Arrival, rng: np.random.Generator, target_accept: float
+        self,
+        gradient: Gradient,
+        arrival: Arrival,
+        clusters: Clusters,
+        rng: np.random.Generator,
+        target_accept: float,
     ) -> None:
-        self._gradient, self._rng, self._target_accept = gradient, rng, target_accept
-        self._walkers, self._iterations = arrival.states[-1], len(arrival.states)
-        self._metric, self._size, self._time = arrival.metric, arrival.step_size, _TURN
-        self._steps, self._origins = 1, np.unique(arrival.starts, axis=0, return_inverse=True)[1]
+        self._density, self._rng, self._target_accept = gradient, rng, target_accept
+        self._failed: deque[Array] = deque(maxlen=_MOST_FAILURES)
+        history, members = clusters.history, clusters.members
+        self._regions = Regions.around(history, members, arrival.metric)
+        count = len(arrival.states[-1].points)
+        count *= -(-_WALKERS_PER_MODE * len(members) // count)
+        # Each mode gets an equal share of the walkers, until it has been fitted.
+        shares = np.array_split(np.arange(count), len(members))
+        places = [m[np.arange(len(s)) * len(m) // len(s)] for m, s in zip(members, shares)]
+        self._walkers = history.take(-1).take(np.concatenate(places))
+        self._size, self._time, self._steps = arrival.step_size, _TURN, 1
+        if len(members) > 1:
+            self._size = 0.5 * history.points.shape[-1] ** -0.25
+        self._iterations, self._jumping = len(arrival.states), False
 
     @np.errstate(all="ignore")
     def sample(self, draws: int, chains: int, progress: Callable[[float], None]) -> Run:
@@ -90,7 +119,11 @@ class Sampler:
         needed = -(-draws * chains // len(self._walkers.points))
         length = max(needed, _SHORTEST_WALK)
         thinning = self._tune(lambda done: progress(0.4 * done))
+        # Walkers that keep to their modes then fill different chains, which R-hat can see.
+        order = self._regions.labels(self._walkers.points).argsort(kind="stable")
+        self._walkers = self._walkers.take(order)
         tuning_steps, states = self._iterations, []
+        self._failed.clear()
         for k in range(length):
             diverging = np.any([self._step().diverging for _ in range(thinning)], axis=0)
             states.append(self._walkers._replace(diverging=diverging, gradients=np.empty(0)))
@@ -112,16 +145,32 @@ class Sampler:
         }
         tamed = _tamed(walks.points)
         times = length * tamed.mean(axis=0).var(axis=0) / tamed.var(axis=(0, 1))
-        return Run(chained(walks.points), stats, tuning_steps, times)
+        counts = len(order), length, len(self._regions)
+        failed = failures_among(np.concatenate(walks.points), list(self._failed))
+        return Run(chained(walks.points), stats, tuning_steps, times, *counts, failed)
+
+    def _gradient(self, points: Array) -> tuple[Array, Array]:
+        values, gradients = self._density(points)
+        self._failed.extend(points[np.isnan(values)])
+        return values, gradients
 
     def _step(self) -> Walkers:
+        regions, rng = self._regions, self._rng
+        self._jump(_JUMPS * self._jumping)
+        before, labels = self._walkers, regions.labels(self._walkers.points)
         # Varied lengths keep any coordinate from resonating, and small steps free a stuck walker.
-        jitter = 1.2 - self._rng.exponential(0.2, len(self._walkers.points)).clip(max=1.1)
-        self._walkers = self._walkers.moved(
-            self._gradient, self._metric, self._size * jitter, self._steps, self._rng
-        )
-        self._iterations += 1
-        return self._walkers
+        sizes = self._size * (1.2 - rng.exponential(0.2, len(labels)).clip(max=1.1))
+        after = before.moved(self._gradient, regions.metric(labels), sizes, self._steps, rng)
+        if self._jumping:
+            # The way back from another region would be taken under another metric.
+            crossed = regions.labels(after.points) != labels
+            after = after.where(crossed, before.points, before.log_density, before.gradients)
+        self._walkers, self._iterations = after, self._iterations + 1
+        return after
+
+    def _jump(self, times: int) -> None:
+        for _ in range(times):
+            self._walkers = self._regions.jump(self._walkers, self._gradient, self._rng)
 
     def _window(self, length: int) -> Walkers:
         """Adapt the step size over some iterations, and return their history."""
@@ -152,38 +201,36 @@ class Sampler:
             history = self._window(length)
             self._learn(history.take(np.arange(length // 4, length)))
             progress(length / (length + 50))
-            tamed = _tamed(history.points)
+            centres = self._regions.centres[self._regions.labels(history.points)]
+            tamed = _tamed(history.points - centres)
             forgetful = length > _FIRST_WINDOW and _memory(tamed, length // 4 + np.arange(3)) < 0.3
             if forgetful or length == _LAST_WINDOW:
                 break
             length *= 2
+        self._jumping = len(self._regions) > 1
+        self._jump(_FIRST_JUMPS * self._jumping)
         self._window(length // 2)
         lags = range(1, _MOST_THINNING)
         return next((k for k in lags if _memory(tamed, [k]) < 0.5), _MOST_THINNING)
 
     def _learn(self, history: Walkers) -> None:
-        """Refit the metric and the length of a trajectory."""
-        size = history.points.shape[-1]
-        points, gradients = history.points.reshape(-1, size), history.gradients.reshape(-1, size)
-        self._metric = self._metric.refit(points, gradients, self._rng)
-        white = self._metric.whiten(points - points.mean(axis=0))
-        deviations = np.abs(np.hstack([white, white @ self._metric.axes])).mean(axis=0)
-        self._time = _TURN * np.sqrt(np.pi / 2) * deviations.max()
+        """Refit the regions and the length of a trajectory."""
+        regions = self._regions = self._regions.refit(history, self._rng)
+        points = np.concatenate(history.points)
+        labels = regions.labels(points)
+        white = regions.metric(labels).whiten(points - regions.centres[labels])
+        widest = [white[labels == k] @ metric.axes for k, metric in enumerate(regions.metrics)]
+        deviations = [np.abs(part).mean(axis=0) for part in (white, *widest) if len(part)]
+        self._time = _TURN * np.sqrt(np.pi / 2) * np.concatenate(deviations).max()
         self._restart_strays(history)
 
     def _restart_strays(self, history: Walkers) -> None:
-        """Move the walkers in a mode without mass to where others from the same start are.
-
-        Those from another start may only seem to lag, under a metric that does not suit their mode.
-        """
-        # Laplace's estimate, with each coordinate's width read from the size of its gradient.
-        log_mass = history.log_density.mean(axis=0)
-        log_mass -= np.log(np.abs(history.gradients).mean(axis=0) + 1e-300).sum(axis=1)
-        margin = 15 + 3 * np.sqrt(history.points.shape[-1])
-        places = np.arange(len(log_mass))
-        for origin in np.unique(self._origins):
-            own = np.flatnonzero(self._origins == origin)
-            stray = log_mass[own] < np.quantile(log_mass[own], 0.75) - margin
+        """Move the walkers in a pocket without mass to where others of their region are."""
+        labels, masses = self._regions.labels(self._walkers.points), history.log_masses()
+        places = np.arange(len(masses))
+        for label in np.unique(labels):
+            own = np.flatnonzero(labels == label)
+            stray = masses[own] < np.quantile(masses[own], 0.75) - history.mass_margin()
             places[own[stray]] = self._rng.choice(own[~stray], stray.sum())
         self._walkers = self._walkers.take(places)
 

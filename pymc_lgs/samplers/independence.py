@@ -8,17 +8,16 @@ import numpy as np
 
 from pymc_lgs.arrays import Array
 from pymc_lgs.samplers.adaptation import Demand, sufficient_pool
-from pymc_lgs.samplers.failures import mass_at_failures
+from pymc_lgs.samplers.failures import Failures, failures_in
 from pymc_lgs.samplers.kernel import Candidates, stickiness
-from pymc_lgs.samplers.modes import find_mode
+from pymc_lgs.samplers.modes.search import MOST_MODES
 from pymc_lgs.samplers.pool import Pool
 from pymc_lgs.samplers.surrogate import Surrogate, worth_interpolating
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
-from pymc_lgs.samplers.weights import effective_size, tail_index
-
-__all__ = ["Chains", "find_mode", "integrate", "sample"]
+from pymc_lgs.samplers.weights import effective_size, normalized, tail_index
 
 _WARMUP = 15
+_MOST_LEFT_OUT = 0.01  # of the mass, in modes that get no proposal of their own
 _USUAL_NODES = 300
 _LEAST_CANDIDATES = 2000  # fewer would leave the checks blind
 _LARGEST_LOG_DENSITY = 1e11  # beyond it, rounding hides the shape
@@ -36,20 +35,28 @@ class Chains:
     log_density, accepted
         The log density of each draw and whether the chain moved to it, ``(chains, draws)``.
     failures
-        The number of proposals at which the density was NaN. They count as zero density.
-    failed_mass
-        The share of the mass that they would hold if they were like their neighbours. Above 0.001
-        they form an edge at which the posterior is cut off, which deserves a warning.
+        The proposals at which the density was NaN. They count as zero density.
     interpolation_error
         The measured root mean square error of the log density, or None if it was not interpolated.
+    log_integral
+        A rough estimate, from the same proposals.
     """
 
     theta: Array
     log_density: Array
     accepted: Array
-    failures: int
-    failed_mass: float
+    failures: Failures
     interpolation_error: float | None
+    log_integral: float
+
+
+@dataclass(frozen=True)
+class Integral:
+    """A log integral, its standard error, and the points at which the density was NaN."""
+
+    log_integral: float
+    error: float
+    failures: Failures
 
 
 def sample(
@@ -65,7 +72,7 @@ def sample(
     Parameters
     ----------
     target, modes
-        The density, and the result of `find_mode` on it.
+        The density, and its modes, the heaviest first.
     draws, chains
         The length and the number of the chains.
     rng
@@ -90,7 +97,7 @@ def sample(
 
     demand = Demand(shortfall, most=20 * count, error=count**-0.5, progress=progress)
     pool, interpolation_error = _checked_pool(target, modes, demand, rng)
-    failed_mass = mass_at_failures(target, pool, rng)
+    failures = failures_in(target, pool, rng)
     states, accepted = Candidates.select(pool.log_weights, count, rng).walk(chains, rng)
     states, accepted = states[:, length - draws :], accepted[:, length - draws :]
     progress(1.0)
@@ -98,9 +105,9 @@ def sample(
         target.rounded(pool.points[states]),
         pool.log_density[states],
         accepted,
-        int(np.isnan(pool.log_density).sum()),
-        failed_mass,
+        failures,
         interpolation_error,
+        pool.log_integral,
     )
 
 
@@ -113,8 +120,8 @@ def seconds(target: Target, count: int) -> float:
 
 def integrate(
     target: Target, modes: Sequence[Mode], rng: np.random.Generator, tolerance: float = 0.01
-) -> tuple[float, float]:
-    """Return the log integral of the density, by importance sampling, and its standard error.
+) -> Integral:
+    """Return the log integral of the density, by importance sampling.
 
     Discrete coordinates are summed over. The error is at most about `tolerance`.
 
@@ -136,9 +143,8 @@ def integrate(
     most = int(20 * max(tolerance**-2, _LEAST_CANDIDATES))
     demand = Demand(shortfall, most, tolerance, progress=lambda fraction: None)
     pool, interpolation_error = _checked_pool(target, modes, demand, rng)
-    mass_at_failures(target, pool, rng)
     error = np.sqrt(variance(pool) + (interpolation_error or 0) ** 2)
-    return pool.log_integral, float(error)
+    return Integral(pool.log_integral, float(error), failures_in(target, pool, rng))
 
 
 def _checked_pool(
@@ -147,6 +153,9 @@ def _checked_pool(
     """Return a pool that meets the demand, and its measured error if it was interpolated."""
     if abs(modes[0].log_density) > _LARGEST_LOG_DENSITY:
         raise SamplerFailed(f"the log density reaches {modes[0].log_density:.1e}")
+    if normalized(np.array([mode.log_mass for mode in modes]))[MOST_MODES:].sum() > _MOST_LEFT_OUT:
+        raise SamplerFailed(f"the density has more than {MOST_MODES} modes")
+    modes = modes[:MOST_MODES]
     target = target.verified_above(max(mode.ceiling for mode in modes))
     if worth_interpolating(target):
         tolerance = _INTERPOLATION_SHARE * demand.error

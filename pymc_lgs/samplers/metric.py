@@ -29,6 +29,11 @@ class Metric:
         """Return the map that only rescales coordinates."""
         return cls(scales, np.empty((len(scales), 0)), np.empty(0))
 
+    @property
+    def log_volume(self) -> float:
+        """The log determinant of the map."""
+        return float(np.log(self.scales).sum() + np.log(self.stretches).sum())
+
     def rescaled(self, points: Array, gradients: Array) -> Self:
         """Return a diagonal fit that a few wild points, far from the bulk, do not spoil."""
         spread, force = (np.median(np.abs(a - np.roll(a, 1, 0)), 0) for a in (points, gradients))

@@ -15,6 +15,7 @@ _BREAK_EVEN = {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}  # seconds a point, by dimens
 _MOST_NODES = 500
 _DEEPEST_NODE = 40.0  # nats below the mode; lower values would only distort the fit
 _CHECKS = 20
+_SHORTEST_LENGTH = 0.5  # sds. A step drives the lengthscale down without end
 
 
 def worth_interpolating(target: Target) -> bool:
@@ -136,6 +137,8 @@ class _Patch:
         mean, error = fit.predict(scores[~usable])
         if (mean - 3 * error > -_DEEPEST_NODE / 4).any():
             raise SamplerFailed("the density has a cliff, which cannot be interpolated")
+        if fit.lengths.min() < _SHORTEST_LENGTH:
+            raise SamplerFailed("the density is too rough to interpolate")
         self._lengths = fit.lengths
         return fit
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,11 +10,34 @@ import numpy as np
 from pymc_lgs.arrays import Array
 
 _NARROWEST_RIDGE = 0.4
-_NUDGES = np.linspace(-1e-12, 1e-12, 12)  # many, as coarse rounding often repeats itself
+_SHARES_OF_THE_WAY = np.array([0, 0.07, 0.19, 0.37, 0.53, 0.71, 0.88, 1])[:, None, None]
+_NUDGES = np.linspace(-1e-12, 1e-12, 13)  # many, as coarse rounding often repeats itself
 
 
 class SamplerFailed(RuntimeError):
     """The sampler's own checks show that it cannot do the job. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Prior:
+    """What is known of the coordinates before the data. It only guides the search for modes.
+
+    Attributes
+    ----------
+    log_density
+        Maps points to the log of the prior, which may be improper.
+    values
+        Maps points to the model's own values, each of which rises with its coordinate.
+    shapes
+        Those of the variables whose elements the coordinates are. Empty for one vector.
+    only_scales
+        Whether all are scales of Gaussian terms, which seldom have more than one mode.
+    """
+
+    log_density: Callable[[Array], Array] = lambda points: np.zeros(len(points))
+    values: Callable[[Array], Array] = np.asarray
+    shapes: tuple[tuple[int, ...], ...] = ()
+    only_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,12 +55,15 @@ class Target:
         Marks the coordinates that are integers, held as floats.
     cost
         A deterministic estimate of the seconds that one point takes.
+    prior
+        Flat, unless it is given.
     """
 
     log_density: Callable[[Array], Array]
     start: Array
     discrete: Array
     cost: float
+    prior: Prior = Prior()
 
     def evaluate(self, points: Array) -> Array:
         """Return the log density at points ``(..., d)``, with ``+inf`` counted as a failure."""
@@ -51,6 +78,40 @@ class Target:
         """Return the log density with failures as ``-inf``, for comparing points."""
         return np.fmax(self.evaluate(points), -np.inf)
 
+    def valley_depths(self, point: Array, others: Array) -> Array:
+        """Return how far the log density dips on the line from the point to each of the others."""
+        heights = self.height(point + _SHARES_OF_THE_WAY * (others - point)).clip(min=-1e300)
+        left, right = np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1]
+        return (np.minimum(left, right) - heights).max(axis=0)
+
+    def restricted(
+        self, point: Array, axes: Array, shapes: tuple[tuple[int, ...], ...] = ()
+    ) -> Self:
+        """Return the density in some coordinates, with the others held at the point."""
+
+        def on_axes(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+            def at(rows: Array) -> Array:
+                points = np.tile(point, (len(rows), 1))
+                points[:, axes] = rows
+                return function(points)
+
+            return lambda rows: np.concatenate(
+                [at(part) for part in np.array_split(rows, 1 + len(rows) * len(point) // 2**22)]
+            )
+
+        prior = Prior(
+            on_axes(self.prior.log_density),
+            on_axes(lambda points: self.prior.values(points)[:, axes]),
+            shapes,
+            self.prior.only_scales,
+        )
+        density = on_axes(self.log_density)
+        return type(self)(density, self.start[axes], self.discrete[axes], self.cost, prior)
+
+    def jitter(self, points: Array) -> Array:
+        """Return how much the log density varies with the last digits of each point."""
+        return np.ptp(self.evaluate(points * (1 + _NUDGES[:, None, None])), axis=0)
+
     def verified_above(self, ceiling: float) -> Self:
         """Return the target in which a value above the ceiling fails unless it can be reproduced.
 
@@ -60,9 +121,8 @@ class Target:
 
         def log_density(points: Array) -> Array:
             values = self.evaluate(points)
-            high = np.flatnonzero(values > ceiling)
-            again = self.evaluate(points[high] * (1 + _NUDGES[:, None, None]))
-            values[high[~(np.abs(again - values[high]) < 1).all(axis=0)]] = np.nan
+            if len(high := np.flatnonzero(values > ceiling)):
+                values[high[~(self.jitter(points[high]) < 1)]] = np.nan
             return values
 
         return replace(self, log_density=log_density)
@@ -102,28 +162,46 @@ class Mode:
         Square root of the Laplace covariance of the continuous coordinates.
     profiles
         One for each discrete coordinate, in order.
+    regular
+        Whether it is a smooth peak, and not a wall, a cusp, a plateau or the end of a long climb.
     """
 
     point: Array
     log_density: float
     root: Array
     profiles: tuple[Profile, ...] = ()
+    regular: bool = True
 
     @property
     def ceiling(self) -> float:
         """A log density that would be a surprise, if this is the highest mode."""
         return self.log_density + 5
 
-    @property
+    @cached_property
     def log_mass(self) -> float:
         """Laplace's estimate of the mass, up to a constant that all modes share."""
         return self.log_density + float(np.linalg.slogdet(self.root)[1])
+
+    @cached_property
+    def whitener(self) -> Array:
+        """The inverse of `root`."""
+        return np.linalg.inv(self.root)
+
+    @property
+    def sds(self) -> Array:
+        """Laplace's estimate of the sd of each continuous coordinate."""
+        return np.linalg.norm(self.root, axis=1)
 
     def frame(self) -> Array:
         """Return the matrix that standardises the continuous coordinates and widens any ridge.
 
         It mixes coordinates only along a ridge, as skew and long tails belong to single ones.
         """
-        sds = np.linalg.norm(self.root, axis=1)
+        sds = self.sds
         axes, widths, _ = np.linalg.svd(self.root / sds[:, None])
         return axes / np.minimum(widths / _NARROWEST_RIDGE, 1) @ axes.T / sds
+
+
+def along(point: Array, axes: Array | int, positions: Array) -> Array:
+    """Return copies of the point, each with one of the axes at one of the positions."""
+    return np.where(np.equal.outer(axes, np.arange(len(point))), positions[..., None], point)

@@ -1,5 +1,7 @@
 """Sampling with tens of hyperparameters, and the choice to leave a model to PyMC."""
 
+import itertools
+
 import arviz as az
 import numpy as np
 import pymc as pm
@@ -12,9 +14,10 @@ import pymc_lgs as lgs
 from benchmarks import awkward, models
 from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.report import examine
-from pymc_lgs.inference import hyperparameters, routes
+from pymc_lgs.inference import routes
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from pymc_lgs.samplers.regions import Regions
 from tests.inference.test_sample import QUIET, assert_mean, quadrature
 
 Y = np.random.default_rng(0).normal(size=(60, 12))
@@ -106,26 +109,47 @@ def with_two_modes():
     return model
 
 
-def test_separate_modes_are_reported_by_name():
-    with pytest.warns(UserWarning, match="disagree about 'root'\\.") as caught:
-        draws = lgs.sample(100, model=with_two_modes(), **QUIET).posterior
-    assert caught[0].filename == __file__
-    assert draws.root.min() < -2 and draws.root.max() > 2
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_initvals_choose_the_mode():
-    draws = lgs.sample(100, model=with_two_modes(), initvals={"root": -3.0}, **QUIET).posterior
-    assert draws.root.max() < -2
+@pytest.mark.parametrize("initvals", [None, {"root": -3.0}])
+def test_separate_modes_get_their_weights_from_any_start(initvals):
+    draws = lgs.sample(model=with_two_modes(), initvals=initvals, **QUIET).posterior
+    assert draws.attrs["route"] == "marginal HMC" and draws.attrs["modes"] == 2
+    assert_mean(1.0 * (draws["root"] > 0), 0.5)
 
 
-def test_divergences_are_reported():
+def test_walkers_that_do_not_mix_are_not_returned(monkeypatch, caplog):
+    monkeypatch.setattr(Regions, "jump", lambda self, walkers, *_: walkers)
+    monkeypatch.setattr(pm, "sample", lambda **settings: None)
+    with caplog.at_level("INFO", "pymc_lgs"):
+        assert lgs.sample(100, model=with_two_modes(), **QUIET) is None
+    assert "do not mix in 'root'" in caplog.text
+
+
+def test_walkers_that_mix_slowly_are_reported_by_name(monkeypatch):
+    jump, turns = Regions.jump, itertools.cycle([True] + [False] * 29)
+    monkeypatch.setattr(Regions, "jump", lambda *given: jump(*given) if next(turns) else given[1])
+    with pytest.warns(UserWarning, match="slowly in 'root',") as caught:
+        lgs.sample(2000, model=with_two_modes(), **QUIET)
+    assert caught[0].filename == __file__
+
+
+def behind_a_wall(limit):
     with scales() as model:
-        pm.Potential("wall", pm.math.switch(model["s"][0, 0] < 1.0, 0, -np.inf))
-    with pytest.warns(UserWarning) as caught:
-        idata = lgs.sample(100, model=model, initvals={"s": np.full((60, 1), 0.5)}, **QUIET)
-    assert "divergences" in str(caught[0].message)
-    assert idata.sample_stats.diverging.any() and idata.posterior.s[..., 0, 0].max() < 1
+        pm.Potential("wall", pm.math.switch(model["s"][0, 0] < limit, 0, -np.inf))
+    return model
+
+
+def test_a_few_divergences_are_reported():
+    with pytest.warns(UserWarning, match="divergences"):
+        idata = lgs.sample(model=behind_a_wall(1.8), **QUIET)
+    assert idata.sample_stats.diverging.any() and idata.posterior.s[..., 0, 0].max() < 1.8
+
+
+def test_a_run_with_many_divergences_is_not_returned(monkeypatch, caplog):
+    monkeypatch.setattr(pm, "sample", lambda **settings: None)
+    with caplog.at_level("INFO", "pymc_lgs"):
+        found = lgs.sample(100, model=behind_a_wall(1.0), initvals={"s": [[0.5]] * 60}, **QUIET)
+    assert found is None and "diverged" in caplog.text
 
 
 def scales_from_a_scan():
@@ -156,12 +180,12 @@ def test_pymc_gets_the_models_that_it_samples_faster(build, integrates, monkeypa
     assert lgs.sample(model=build(), **QUIET) == ("ours" if integrates else "PyMC's")
 
 
-def test_walkers_from_another_start_are_not_mistaken_for_strays():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_initvals_reveal_a_mode_that_no_search_could_find():
     with scales(25):
-        pm.NormalMixture("x", [0.9, 0.1], [2000, 0], [0.001, 1])
-        with pytest.warns(UserWarning) as caught:
-            draws = lgs.sample(40, initvals=[{"x": 2000.0}, *[{"x": 0.0}] * 3], **QUIET).posterior
-    assert "'x'" in str(caught[-1].message) and draws.x[0].min() > 1990
+        pm.NormalMixture("x", [0.9, 0.1], [2000, 0], [0.001, 1], initval=0)
+        draws = lgs.sample(initvals=[{"x": 2000.0}, *[{"x": 0.0}] * 3], **QUIET).posterior
+    assert_mean(1.0 * (draws.x > 1000), 0.9)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -184,12 +208,15 @@ def test_data_far_from_the_scale_of_the_prior():
     assert_mean(draws.s[..., 0, 0] ** -2 * 1e12, 1 / Y[0].var())
 
 
-def test_walkers_that_sink_towards_a_zero_scale_are_given_up(monkeypatch, caplog):
-    monkeypatch.setattr(hyperparameters, "_LEAST_PATIENCE", 0.0)
-    monkeypatch.setattr(hyperparameters, "_PATIENCE", 0.5)
-    monkeypatch.setattr(pm, "sample", lambda **settings: None)
-    assert lgs.sample(40, model=scales(), **QUIET).posterior.attrs["route"] == "marginal HMC"
-    with scales(), caplog.at_level("INFO", "pymc_lgs"):
-        pm.Normal("improper", pm.Normal("m"), pm.HalfNormal("x"), observed=[1.0, 1, 1])
-        assert lgs.sample(40, **QUIET) is None
-    assert "extended precision" in caplog.text
+@pytest.mark.parametrize("size", [1, 20])
+def test_walkers_that_sink_towards_a_zero_scale_show_an_improper_posterior(size):
+    with scales(), pytest.raises(lgs.UnidentifiedError, match="'x' is improper"):
+        same = np.ones((3, size))
+        pm.Normal("same", pm.Normal("m", shape=size), pm.HalfNormal("x", shape=size), observed=same)
+        lgs.sample(40, **QUIET)
+
+
+def test_walkers_that_drift_without_bound_show_an_improper_posterior():
+    with pm.Model(), pytest.raises(lgs.UnidentifiedError, match="'s' is improper"):
+        pm.Normal("y", pm.Normal("z", shape=30), pm.HalfFlat("s", shape=30), observed=Y[:30, 0])
+        lgs.sample(**QUIET)

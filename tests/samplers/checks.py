@@ -3,19 +3,32 @@
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pymc_lgs.samplers.independence import find_mode, integrate, sample
+from pymc_lgs.samplers.independence import integrate, sample, seconds
+from pymc_lgs.samplers.modes.search import find_modes
+from tests.samplers.shapes import counted
 
 LEVELS = [0.01, 0.1, 0.5, 0.9, 0.99]
 
 
+def modes_of(target, rng):
+    return find_modes(target, rng, seconds(target, 4000)).modes
+
+
+def run_counted(call, target, **options):
+    """Return what `sample` or `integrate` does, and its batches once the modes are known."""
+    rng, (watched, batches) = np.random.default_rng(0), counted(target)
+    return call(watched, modes_of(target, rng), rng=rng, **options), batches
+
+
 def run(target, seed=0, draws=1000, chains=4, **options):
     rng = np.random.default_rng(seed)
-    return sample(target, find_mode(target, rng), draws, chains, rng, **options)
+    return sample(target, modes_of(target, rng), draws, chains, rng, **options)
 
 
 def run_integral(target, seed=0, **options):
     rng = np.random.default_rng(seed)
-    return integrate(target, find_mode(target, rng), rng, **options)
+    found = integrate(target, modes_of(target, rng), rng, **options)
+    return found.log_integral, found.error
 
 
 def quantile_errors(shape, chains):

@@ -7,7 +7,10 @@ from scipy import special, stats
 
 from pymc_lgs.samplers.approach import approach
 from pymc_lgs.samplers.hamiltonian import Sampler
+from pymc_lgs.samplers.modes.clusters import find_clusters
+from pymc_lgs.samplers.regions import Regions
 from pymc_lgs.samplers.target import SamplerFailed
+from tests.samplers.shapes import continuous
 
 SIZE = 40
 UNITS = np.geomspace(1e-6, 1e6, SIZE)
@@ -57,7 +60,10 @@ DENSITIES = {
 def run(gradient, draws=1000, chains=4, count=32, seed=0, target_accept=0.8):
     rng = np.random.default_rng(seed)
     arrival = approach(gradient, np.zeros((count, SIZE)), rng)
-    return Sampler(gradient, arrival, rng, target_accept).sample(draws, chains, lambda done: None)
+    target = continuous(lambda x: gradient(x)[0], SIZE)
+    clusters = find_clusters(target, gradient, arrival.history, rng, seconds=1.0)
+    sampler = Sampler(gradient, arrival, clusters, rng, target_accept)
+    return sampler.sample(draws, chains, lambda done: None)
 
 
 @pytest.mark.parametrize("density", DENSITIES)
@@ -101,9 +107,32 @@ def two_modes(depth):
     return gradient
 
 
-def test_walkers_in_separate_modes_show_in_that_coordinate_alone():
-    times = run(two_modes(0)).autocorrelation_times
-    assert times[0] > 50 and times[1:].max() < 12
+@pytest.mark.parametrize("depth", [0, 1, 3])
+def test_walkers_weigh_separate_modes(depth):
+    x = np.linspace(-8, 8, 4000)
+    weights = special.softmax(two_modes(depth)(x[:, None])[0])
+    found = run(two_modes(depth))
+    left = 1.0 * (found.theta[..., 0] < 0)
+    assert abs(left.mean() - weights[x < 0].sum()) < 4 * az.mcse(left) < 0.06
+    assert found.modes == 2 and found.autocorrelation_times.max() < 12
+
+
+def test_too_many_modes_are_refused():
+    def gradient(x):
+        values, slopes = unit_normal(x)
+        sides = np.tanh(3 * x[:, :10])
+        slopes[:, :10] += 240 * sides * (1 - sides**2)
+        return values + 40 * (sides**2).sum(axis=1), slopes
+
+    with pytest.raises(SamplerFailed, match="more than 32 modes"):
+        run(gradient)
+
+
+def test_walkers_that_cannot_change_modes_show_in_r_hat(monkeypatch):
+    monkeypatch.setattr(Regions, "jump", lambda self, walkers, *_: walkers)
+    found = run(two_modes(0))
+    assert found.autocorrelation_times[0] > 50 > 12 > found.autocorrelation_times[1:].max()
+    assert az.rhat(found.theta[..., 0]) > 1.3
 
 
 def test_walkers_leave_a_mode_without_mass():
@@ -119,6 +148,7 @@ def test_a_wall_is_respected_and_reported():
     found = run(walled)
     first = found.theta[..., 0]
     assert first.min() > -1.5 and found.stats["diverging"].any()
+    assert len(found.failed_points) and (found.failed_points[:, 0] <= -1.5).all()
     assert abs(first.mean() - stats.truncnorm(-1.5, np.inf).mean()) < 4 * az.mcse(first)
 
 

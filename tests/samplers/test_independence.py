@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from pymc_lgs.samplers.target import Prior
 from tests.samplers.checks import assert_mixed, assert_right, quantile_errors, run, run_integral
 from tests.samplers.shapes import SHAPES, counted, forty_scales
 
@@ -71,11 +74,11 @@ def test_progress_rises_to_one_in_steps_when_points_are_costly():
 
 
 @pytest.mark.parametrize("name", ["schools", "smooth_scales"])
-def test_an_ordinary_shape_takes_few_batches(name):
-    target, batches = counted(SHAPES[name]().target())
+def test_ordinary_scales_take_few_batches(name):
+    target, batches = counted(replace(SHAPES[name]().target(), prior=Prior(only_scales=True)))
     run(target)
-    assert len(batches) <= 15
-    assert sum(batches) <= 8000
+    assert len(batches) <= 25
+    assert sum(batches) <= 9000
 
 
 @pytest.mark.slow

@@ -1,15 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from pymc_lgs.samplers.modes import find_mode
-from pymc_lgs.samplers.target import SamplerFailed, Target
+from pymc_lgs.samplers.target import Prior, SamplerFailed, Target
+from tests.samplers import checks
 from tests.samplers.shapes import SHAPES, continuous, counted, normal
 
 costs = pytest.mark.parametrize("cost", [1e-6, 3e-2])
 
 
 def modes_of(target):
-    return find_mode(target, np.random.default_rng(0))
+    return checks.modes_of(target, np.random.default_rng(0))
 
 
 @costs
@@ -46,10 +48,10 @@ def test_a_count_too_large_to_enumerate():
     assert modes_of(target)[0].point == 123_456_789
 
 
-def test_a_costly_search_is_frugal():
+def test_a_costly_search_among_scales_is_frugal():
     target, batches = counted(SHAPES["smooth_scales"]().target(cost=3e-2))
-    modes_of(target)
-    assert sum(batches) < 200
+    modes_of(replace(target, prior=Prior(only_scales=True)))
+    assert sum(batches) < 350
 
 
 def test_an_empty_support_fails():
@@ -59,4 +61,4 @@ def test_an_empty_support_fails():
 
 def test_too_many_modes_fail():
     with pytest.raises(SamplerFailed, match="modes"):
-        modes_of(continuous(lambda x: (20 * np.cos(3 * x) + normal(x, 0, 10)).sum(axis=1), 2))
+        checks.run(continuous(lambda x: (20 * np.cos(3 * x) + normal(x, 0, 10)).sum(axis=1), 2))

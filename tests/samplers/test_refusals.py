@@ -30,7 +30,7 @@ def test_a_deep_funnel_is_refused_early(call):
         return normal(x[:, 0], 0, 1.5) + normal(x[:, 1:], 0, np.exp(x[:, :1])).sum(axis=1)
 
     target, batches = counted(continuous(log_density, 12))
-    with pytest.raises(SamplerFailed, match="efficiency"):
+    with pytest.raises(SamplerFailed, match="funnel"):
         call(target)
     assert sum(batches) < 80_000
 
@@ -57,15 +57,14 @@ def test_failures_without_mass_are_counted():
     shape = normal_failing_where(lambda x: np.abs(x[:, 0]) > 6)
     chains = run(shape.target())
     assert_right(shape, chains)
-    assert chains.failures > 0
-    assert chains.failed_mass < 1e-3
+    assert 0 < chains.failures.mass < 1e-3 and not len(chains.failures.points)
 
 
 def test_failures_beyond_an_edge_are_reported():
     shape = normal_failing_where(lambda x: x[:, 0] > 1)
     chains = run(shape.target())
     assert_right(shape, chains)
-    assert chains.failed_mass > 0.01
+    assert chains.failures.mass > 0.01 and chains.failures.points[:, 0].min() > 1
 
 
 @both_calls

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.samplers.checks import assert_right, run, run_integral
-from tests.samplers.shapes import SHAPES, by_quadrature, counted, normal
+from pymc_lgs.samplers.independence import integrate, sample
+from tests.samplers.checks import assert_right, run, run_counted
+from tests.samplers.shapes import SHAPES, by_quadrature, normal
 
 COSTLY = 1e-3
 SMOOTH = [
@@ -34,10 +35,9 @@ def true_error(shape, chains):
 @pytest.mark.parametrize("name", SMOOTH)
 def test_a_smooth_density_is_interpolated_from_few_points(name):
     shape = SHAPES[name]()
-    target, batches = counted(shape.target(COSTLY))
-    chains = run(target)
+    chains, batches = run_counted(sample, shape.target(COSTLY), draws=1000, chains=4)
     assert_right(shape, chains)
-    assert sum(batches) < 900
+    assert sum(batches) < 600
     assert chains.interpolation_error < 0.004
     assert true_error(shape, chains) < 0.005
 
@@ -45,17 +45,17 @@ def test_a_smooth_density_is_interpolated_from_few_points(name):
 @pytest.mark.parametrize("name", ["schools", "variance_components"])
 def test_an_interpolated_integral(name):
     shape = SHAPES[name]()
-    target, batches = counted(shape.target(COSTLY))
-    estimate, error = run_integral(target)
-    assert abs(estimate - shape.log_integral) < 4 * error < 0.05
-    assert sum(batches) < 900
+    found, batches = run_counted(integrate, shape.target(COSTLY))
+    assert abs(found.log_integral - shape.log_integral) < 4 * found.error < 0.05
+    assert sum(batches) < 600
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", AWKWARD)
-def test_an_awkward_density_is_not_smoothed_over(name):
+def test_an_awkward_density_is_not_smoothed_over(name, seed):
     axes = [np.arange(-6, 10, 0.005) + 0.0025, np.linspace(-6, 6, 200)]
     shape = by_quadrature(AWKWARD[name], axes, np.random.default_rng(0))
-    chains = run(shape.target(COSTLY))
+    chains = run(shape.target(COSTLY), seed)
     assert_right(shape, chains)
     assert true_error(shape, chains) < 0.005
 

@@ -6,7 +6,7 @@ draws. Each estimates its own rounding error, and `Guarded` hands the doubtful p
 `Pointwise`, which also takes the families that are too large for the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +46,11 @@ class _Candidate(NamedTuple):
     """The estimated rounding error at the reference."""
 
 
-def integrator(family: Family, reference_coefficients: Array) -> Integrator:
+def integrator(
+    family: Family,
+    reference_coefficients: Array,
+    charge: Callable[[float], None] = lambda seconds: None,
+) -> Integrator:
     """Return the fastest route that is accurate for `family`.
 
     Parameters
@@ -56,10 +60,12 @@ def integrator(family: Family, reference_coefficients: Array) -> Integrator:
     reference_coefficients : ndarray
         A typical vector of coefficients, such as that at the posterior mode. It affects only
         speed: results are right at any coefficients.
+    charge : callable
+        As in `Pointwise`.
     """
     if not family.size:
         return _Nothing()
-    exact, reference = Pointwise(family), np.array(reference_coefficients, float)
+    exact, reference = Pointwise(family, charge), np.array(reference_coefficients, float)
     with np.errstate(all="ignore"), blas.single_threaded():
         best = _candidate(family, Basis(), reference)
         if best is None:

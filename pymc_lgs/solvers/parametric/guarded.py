@@ -49,7 +49,6 @@ class Guarded(Integrator):
         values += self._log_jacobian
         if (declined := np.isnan(values)).any():
             values[declined], gradients[declined] = self._exact.gradient(coefficients[declined])
-            self.fallback_seconds += self._exact.gradient_cost * declined.sum()
         return values, gradients
 
 

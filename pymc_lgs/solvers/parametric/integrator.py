@@ -26,15 +26,12 @@ class Integrator(ABC):
     strained : bool
         Whether rounding, and not size, keeps the reference from a fast route. Costs may then be
         far lower elsewhere.
-    fallback_seconds : float
-        Roughly the time that gradients have spent so far on points that a fast route declined.
     """
 
     cost: float
     gradient_cost: float
     method: str
     strained = False
-    fallback_seconds = 0.0
 
     @property
     def draw_cost(self) -> float:

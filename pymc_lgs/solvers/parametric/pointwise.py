@@ -1,6 +1,6 @@
 """The route that gives each point to the guarded exact solver."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import sparse
@@ -8,6 +8,7 @@ from scipy import sparse
 from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.solvers.choose import solve
+from pymc_lgs.solvers.extended import ExtendedFactor
 from pymc_lgs.solvers.linear_map import LinearMap
 from pymc_lgs.solvers.parametric import adjoint
 from pymc_lgs.solvers.parametric.dense_form import DenseForm
@@ -18,19 +19,26 @@ from pymc_lgs.solvers.parametric.rows import block_rows, forms_of, rows_with_pro
 from pymc_lgs.solvers.solution import Solution
 
 _DENSE_FLOATS = 2**22
+_SECONDS_PER_SOLUTION, _SECONDS_PER_RETRY = 2e-4, 8e-4
+_SLOWDOWN_IN_PAIRS = 70  # of double-double arithmetic, measured on walks and grouped rows
 
 
 class Pointwise(Integrator):
-    """Solves ``family.at(c)`` afresh for every ``c``: the slowest route, and the most accurate."""
+    """Solves ``family.at(c)`` afresh for every ``c``: the slowest route, and the most accurate.
+
+    `charge` is told roughly the seconds that each solution took, and may raise to stop the work.
+    """
 
     method = "the exact solver at each point"
 
-    def __init__(self, family: Family) -> None:
-        self._family = family
+    def __init__(
+        self, family: Family, charge: Callable[[float], None] = lambda seconds: None
+    ) -> None:
+        self._family, self._charge = family, charge
         forms = [form for block in family.blocks for form in forms_of(block)]
         shapes = [product.matrix.shape for form in forms for product in form.products]
         self.cost = (
-            2e-4
+            _SECONDS_PER_SOLUTION
             + 2e-7 * sum(len(form.entries.row) for form in forms)
             + sum(rows * columns * (1e-8 + 5e-11 * min(rows, columns)) for rows, columns in shapes)
         )
@@ -43,9 +51,14 @@ class Pointwise(Integrator):
         try:
             with np.errstate(all="ignore"):
                 solution = solve(self._family.at(coefficients))
-        except (UnidentifiedError, FloatingPointError):
+        except FloatingPointError:
             return None
-        return solution if np.isfinite(solution.log_normalizer) else None
+        except UnidentifiedError:
+            solution = None
+        extended = solution is None or solution.method == ExtendedFactor.method
+        slowdown = _SLOWDOWN_IN_PAIRS if extended else 1
+        self._charge(_SECONDS_PER_RETRY + slowdown * (self.cost - _SECONDS_PER_SOLUTION))
+        return solution if solution and np.isfinite(solution.log_normalizer) else None
 
     def log_normalizer(self, coefficients: Array) -> Array:
         """Return the log of the integral over ``z`` for each row of `coefficients`."""
@@ -70,6 +83,7 @@ class Pointwise(Integrator):
         solution = self.solution(coefficients)
         if solution is None:
             return np.nan, np.full(len(coefficients), np.nan)
+        self._charge(self.gradient_cost - self.cost)
         mean = np.append(solution.mean, 1.0)
         gradient = np.zeros(len(coefficients))
 

@@ -3,15 +3,10 @@
 import numpy as np
 
 from pymc_lgs.arrays import Array
-from pymc_lgs.samplers.target import Profile, Target
+from pymc_lgs.samplers.target import Profile, Target, along
 
 _PROBES = np.unique(np.rint(1.5 ** np.arange(52)))
 _HOPELESS_DROP = 50.0
-
-
-def extent(target: Target, point: Array, axis: int) -> tuple[float, float]:
-    """Return the range of a discrete coordinate that is worth searching from this point."""
-    return _extent(_probe(target, point, axis))
 
 
 def profile(target: Target, point: Array, axis: int) -> Profile:
@@ -26,7 +21,7 @@ def profile(target: Target, point: Array, axis: int) -> Profile:
         stride = np.ceil((high - low + 1) / count)
         fresh = np.setdiff1d(np.arange(low, high + 1, stride), found.positions)
         positions = np.concatenate([found.positions, fresh])
-        values = np.concatenate([found.log_density, _along(target, point, axis, fresh)])
+        values = np.concatenate([found.log_density, target.height(along(point, axis, fresh))])
         order = positions.argsort()
         found = Profile(positions[order], values[order])
         if stride == 1:
@@ -37,7 +32,7 @@ def profile(target: Target, point: Array, axis: int) -> Profile:
 
 def _probe(target: Target, point: Array, axis: int) -> Profile:
     positions = point[axis] + np.concatenate([-_PROBES[::-1], [0], _PROBES])
-    return Profile(positions, _along(target, point, axis, positions))
+    return Profile(positions, target.height(along(point, axis, positions)))
 
 
 def _extent(probed: Profile) -> tuple[float, float]:
@@ -51,9 +46,3 @@ def _extent(probed: Profile) -> tuple[float, float]:
     low = likely[0] if possible[0] == 0 else possible[0]
     high = likely[-1] if possible[-1] == last else possible[-1]
     return probed.positions[max(low - 1, 0)] + 1, probed.positions[min(high + 1, last)] - 1
-
-
-def _along(target: Target, point: Array, axis: int, positions: Array) -> Array:
-    points = np.tile(point, (len(positions), 1))
-    points[:, axis] = positions
-    return target.height(points)

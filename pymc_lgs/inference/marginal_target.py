@@ -1,0 +1,161 @@
+"""The marginal density as the samplers see it, as precise as each point's mass calls for."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from pymc_lgs.arrays import Array
+from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.inference.hyperprior import hyperprior
+from pymc_lgs.inference.judge import Judge
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.samplers import independence
+from pymc_lgs.samplers.independence import Chains, Integral
+from pymc_lgs.samplers.modes.propriety import Improper, require_proper_beyond
+from pymc_lgs.samplers.modes.search import Funnel, Modes, find_modes
+from pymc_lgs.samplers.target import SamplerFailed, Target
+from pymc_lgs.samplers.walkers import Gradient
+from pymc_lgs.solvers.parametric.fast import TOLERANCE
+
+_ERROR_WITH_FALLBACK, _ERROR_WITHOUT_FALLBACK = 1e-3, 1e-2
+_NEGLIGIBLE_MASS = 1e-4
+_HOPELESS_DROP = 12.0
+_USUAL_POINTS = 4000
+_FIRST_CHECK = 32
+
+
+class MarginalTarget:
+    """Finds the modes of a `Marginal`, and runs samplers on it.
+
+    The exact solver can take a thousand times as long as the fast route. So each job is first done
+    with the points that need it as failures, and again only if those could hold mass.
+    """
+
+    def __init__(self, marginal: Marginal) -> None:
+        self._marginal, self._prior = marginal, hyperprior(marginal.conditional)
+        self._peak = self._best = self._rest_at_best = -np.inf
+        self._skipped = 0
+
+    def target(self, fallback: bool = False) -> Target:
+        """Return the density, with or without the exact solver for what the fast route declines."""
+        marginal, self._skipped = self._marginal, 0
+        density = partial(marginal.log_density, integrate=partial(self._integral, fallback))
+        start, discrete = marginal.conditional.start, marginal.conditional.discrete
+        return Target(density, start, discrete, marginal.cost, self._prior)
+
+    def searched[T](self, search: Callable[[Target], T], is_easy: Callable[[T], bool]) -> T:
+        """Return the result of a search, repeated with the exact solver if that may change it.
+
+        Raises
+        ------
+        UnidentifiedError
+            If the posterior is improper.
+        """
+        funnel = None
+        try:
+            if is_easy(found := search(self.target())):
+                return found
+        except SamplerFailed as failure:
+            if not self._skipped and not isinstance(failure, Improper):
+                raise
+            funnel = failure if isinstance(failure, Funnel) else None
+        try:
+            return self._precisely(search)
+        except SamplerFailed as failure:
+            raise funnel or failure from None
+
+    def _precisely[T](self, search: Callable[[Target], T]) -> T:
+        try:
+            return search(self.target(fallback=True))
+        except Improper as error:
+            raise UnidentifiedError(
+                f"The posterior of {self.names(error.marked)} is improper, or too nearly so for "
+                "float64: its density does not fall off. Give it a more informative prior."
+            ) from None
+
+    def watched(self, gradient: Gradient) -> Gradient:
+        """Return the gradient, which now and then checks that its walkers are not running away."""
+        calls = count(1)
+
+        def checked(theta: Array) -> tuple[Array, Array]:
+            if (number := next(calls)) >= _FIRST_CHECK and number.bit_count() == 1:
+                self.searched(lambda target: require_proper_beyond(target, theta), lambda _: True)
+            try:
+                return gradient(theta)
+            except SamplerFailed:
+                self._marginal.allow(0)
+                self._precisely(lambda target: require_proper_beyond(target, theta))
+                raise
+
+        return checked
+
+    def modes(self, rng: np.random.Generator, seconds: float, hints: Sequence[Array] = ()) -> Modes:
+        """Return what `find_modes` does, and tune the integration to the heaviest mode."""
+        found = self.searched(lambda target: find_modes(target, rng, seconds, hints), self._is_easy)
+        self._marginal.settle(found.modes[0].point)
+        self._peak = found.modes[0].log_density
+        return found
+
+    def integral(self, rng: np.random.Generator) -> tuple[float, float]:
+        """Return the log integral, and its error from sampling and from doubt about the modes."""
+        seconds = independence.seconds(self.target(), _USUAL_POINTS)
+        self._marginal.allow(seconds)
+        found = self.modes(rng, seconds)
+        run = self.run(lambda target: independence.integrate(target, found.modes, rng), found)
+        return run.log_integral, float(np.hypot(run.error, found.doubt(run.log_integral)))
+
+    def run[T: (Chains, Integral)](self, job: Callable[[Target], T], found: Modes) -> T:
+        """Return the result of a sampler, once the points at which it failed are accounted for."""
+        result = None
+        if self._is_easy(found):
+            try:
+                result = job(self.target())
+            except SamplerFailed:
+                if not self._skipped:
+                    raise
+        if result is None or (self._skipped and result.failures.mass > _NEGLIGIBLE_MASS):
+            result = job(self.target(fallback=True))
+        self.judge(result.failures.points, found.modes[0].point)
+        return result
+
+    def judge(self, failed: Array, typical: Array) -> None:
+        """Raise `SamplerFailed` unless PyMC too has no density at failed points near the mass."""
+        if len(failed):
+            judge = Judge(self._marginal.conditional)
+            judge.confirm_impossible(failed)
+            judge.confirm(typical[None])
+
+    def names(self, marked: Array | None = None) -> str:
+        """Name the hyperparameters, or those that have a marked coordinate."""
+        conditional = self._marginal.conditional
+        marks = conditional.unpack(
+            np.ones((1, len(conditional.start))) if marked is None else marked[None]
+        )
+        return quoted(v.rv.name for v, own in zip(conditional.hyperparameters, marks) if own.any())
+
+    def _integral(self, fallback: bool, coefficients: Array, rest: Array) -> Array:
+        integrator, size = self._marginal.integrator, len(self._marginal.conditional.start)
+        values, errors = integrator.estimate(coefficients)
+        # An error matters in proportion to the density, and not at all on a very steep slope.
+        relaxed = np.minimum(_NEGLIGIBLE_MASS * np.exp(self._peak - size - values - rest), 1)
+        least = _ERROR_WITH_FALLBACK if fallback else _ERROR_WITHOUT_FALLBACK
+        failed = ~(errors < np.maximum(np.maximum(relaxed, -1e-6 * values), least))
+        values[failed] = np.nan
+        self._skipped += int(failed.sum())
+        if fallback:
+            # Where the prior has all but vanished, only a far better fit could make up for it.
+            failed &= rest > self._rest_at_best - _HOPELESS_DROP - size
+            if failed.any():
+                values[failed] = integrator.log_normalizer(coefficients[failed])
+        heights = np.fmax(values + rest, -np.inf)
+        if heights[best := heights.argmax()] > self._best:
+            self._best, self._rest_at_best = heights[best], rest[best]
+        return values
+
+    def _is_easy(self, found: Modes) -> bool:
+        """Whether the modes are far from the points that need the exact solver."""
+        marginal = self._marginal
+        coefficients = marginal.conditional.coefficients(np.array([m.point for m in found.modes]))
+        return bool((marginal.integrator.estimate(coefficients)[1] < TOLERANCE).all())

@@ -1,0 +1,1 @@
+"""The search for every mode that carries mass."""
