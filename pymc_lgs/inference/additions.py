@@ -11,6 +11,7 @@ from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc_lgs.errors import quoted
 from pymc_lgs.inference.results import reported
 from pymc_lgs.limits import require_memory
+from pymc_lgs.newdata.imputation import require_observations
 
 
 class Additions:
@@ -35,6 +36,8 @@ class Additions:
             )
             if asked.get(group)
         }
+        for name in self._densities.get("log_likelihood", ()):
+            require_observations(model, name)
         self.names = self._stored = reported(model, var_names)
         free = {rv.name for rv in model.free_RVs}
         if self._densities:

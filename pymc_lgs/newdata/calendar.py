@@ -84,11 +84,20 @@ def calendars(times: pd.Index) -> list[Calendar]:
         steps = _steps(ticks, times, len(times))
         if (steps < 0).any():
             continue
-        stride, moves = max(np.gcd.reduce(steps), 1), np.diff(steps)
-        mostly_adjacent = 2 * np.count_nonzero(moves == stride) > len(moves)
-        if mostly_adjacent or len(times) * stride >= _LEAST_FILL * steps[-1]:
+        stride = max(np.gcd.reduce(steps), 1)
+        if isinstance(times, pd.PeriodIndex) or _is_plausible(np.diff(steps) // stride):
             found.append(Calendar(partial(_strided, ticks, stride), steps // stride))
     return [c for c in found if c.length == min(other.length for other in found)]
+
+
+def _is_plausible(moves: Array) -> bool:
+    """Whether single steps are common enough among some moves to be the unit that was meant.
+
+    Weekly dates, one of them brought forward by a holiday, are no daily series with gaps.
+    """
+    counts, single = np.unique_counts(moves).counts, np.count_nonzero(moves == 1)
+    filled = 2 * single > len(moves) or len(moves) >= _LEAST_FILL * moves.sum()
+    return bool(filled and 4 * single >= counts.max(initial=0))
 
 
 def spelt(times: pd.Index, steps: Array, labels: pd.Index) -> pd.Index:

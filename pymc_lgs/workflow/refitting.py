@@ -22,6 +22,8 @@ from pymc_lgs.workflow.observations import Observations
 from pymc_lgs.workflow.reweighting import Averages, good_k
 
 _MOST_REFITS = 30
+# With more, one integral takes many times as long as the fit.
+_MOST_HYPERPARAMETERS = 20
 # A group holds much of what is known, and the draws can miss the tail that decides its score
 # without a sign in k. So a few groups are all refitted, and more at the first doubt.
 _FEW_GROUPS, _GROUP_K, _GROUP_SHARE = 10, 0.5, 0.5
@@ -45,7 +47,8 @@ def refitted(
     worst = np.argsort(-np.nan_to_num(averages.pareto_k, nan=np.inf), kind="stable")
     folds, done = worst[doubtful[worst]][:_MOST_REFITS], np.zeros(len(doubtful), bool)
     codes = np.arange(len(doubtful)) if codes is None else codes
-    if not len(folds) or (whole := _log_evidence(observations, codes < 0, rng)) is None:
+    possible = len(folds) and len(observations.conditional.start) <= _MOST_HYPERPARAMETERS
+    if not possible or (whole := _log_evidence(observations, codes < 0, rng)) is None:
         return averages, done, 0.0
     averages, variance = Averages(*map(np.copy, averages)), 0.0
     for fold in folds:

@@ -72,7 +72,11 @@ def test_an_hsgp_beyond_its_boundary(settings, inside, outside):
         post.update({"x": [outside], "seen": [0]})
 
 
-@pytest.mark.parametrize("call", [lgs.loo, lgs.predict, lgs.predictive])
+def pointwise(model):
+    return lgs.sample(model=model, idata_kwargs={"log_likelihood": True})
+
+
+@pytest.mark.parametrize("call", [lgs.loo, lgs.predict, lgs.predictive, pointwise])
 def test_rows_that_were_reduced_are_no_observations(call):
     X = da.random.default_rng(0).normal(size=(400, 3), chunks=(100, 3))
     with pm.Model() as model, pm.Model("part"):

@@ -66,7 +66,12 @@ def test_a_transition_may_give_the_time_between_rows(times):
         assert_same(lgs.posterior()["x"], expected)
 
 
-@pytest.mark.parametrize("times", [np.sqrt([0, 1, 5, 6, 17, 40]), DAYS[[1, 2, 2, 3, 4, 5]]])
+FRIDAYS_BUT_ONE = DAYS[2] + pd.to_timedelta([0, 7, 13, 21, 28, 35], "D")
+
+
+@pytest.mark.parametrize(
+    "times", [np.sqrt([0, 1, 5, 6, 17, 40]), DAYS[[1, 2, 2, 3, 4, 5]], FRIDAYS_BUT_ONE]
+)
 def test_steps_that_cannot_be_counted(times):
     with pytest.raises(ValueError, match="cannot be counted"):
         level().smooth(Y.set_axis(times))
