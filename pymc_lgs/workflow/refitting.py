@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from pymc_lgs.arrays import Array
+from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.samplers.independence import integrate
+from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.samplers.target import SamplerFailed
 from pymc_lgs.solvers.parametric.family import Family, FamilyBlock
 from pymc_lgs.solvers.parametric.form import Entries, Form
@@ -67,11 +68,10 @@ def _log_evidence(
     conditional: Any = copy(observations.conditional)
     conditional.family = _with_a_latent(JointFamily(observations, left_out).family)
     conditional.verify = lambda theta: None  # the family of all the data has been verified
-    with suppress(SamplerFailed):
+    with suppress(SamplerFailed, UnidentifiedError):
         marginal = Marginal(conditional)
         with marginal.threads():
-            modes = marginal.modes(rng)
-            return integrate(marginal.target, modes, rng)
+            return MarginalTarget(marginal).integral(rng)
     return None
 
 
