@@ -10,6 +10,7 @@ from pymc_lgs.analysis import branches
 from pymc_lgs.analysis.degree import parents
 from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.extraction import Extraction
+from pymc_lgs.analysis.periods import Periods
 from pymc_lgs.analysis.start import starting_point
 from pymc_lgs.analysis.support import excluded
 from pymc_lgs.analysis.traced_model import Term, TracedModel
@@ -113,6 +114,13 @@ class Conditional:
         """A value of ``theta`` at the centre of the prior."""
         return starting_point(self.traced, self.hyperparameters)
 
+    @cached_property
+    def periods(self) -> Periods:
+        """Where the angles in ``theta`` have their density."""
+        variables = self.hyperparameters
+        marks = np.repeat([v.is_periodic for v in variables], [v.input.size for v in variables])
+        return Periods(marks.astype(bool))
+
     @property
     def discrete(self) -> Array:
         """Which coordinates of ``theta`` are integers."""
@@ -132,12 +140,10 @@ class Conditional:
 
         An angle has a density on one period only, so that it has one integral and no copies.
         """
-        batches = self.unpack(theta)
-        rest, *parts = self.evaluation(*batches)
+        rest, *parts = self.evaluation(*self.unpack(theta))
         rest = self.settled(np.broadcast_to(rest, len(theta)), theta)
-        for variable, batch in zip(self.hyperparameters, batches):
-            if variable.is_periodic:
-                rest = np.where((abs(batch) > np.pi).reshape(len(theta), -1).any(1), -np.inf, rest)
+        if self.periods.angles.any():
+            rest = np.where(self.periods.contain(theta), rest, -np.inf)
         return rest, side_by_side(parts, len(theta))
 
     def settled(self, values: Array, theta: Array) -> Array:

@@ -46,6 +46,4 @@ def starting_point(
         if rv in asked and not np.isfinite(start).all():
             raise ValueError(f"`initvals` puts '{rv.name}' outside its support.")
         values[free][0] = np.where(np.isfinite(start[0]), start[0], 0)
-        if variable.is_periodic:
-            values[free] = np.angle(np.exp(1j * values[free]))
     return np.concatenate([np.empty(0), *(values[v.input].ravel() for v in variables)])

@@ -94,6 +94,11 @@ class Samplers:
         jitter = float(init == "auto" or "jitter" in init)
         gradient = target.watched(self._gradient)
         arrival = approach(gradient, starts.repeat(count // len(starts), axis=0), rng, jitter)
+        if (periods := self._marginal.conditional.periods).angles.any():
+            # The gradient has a copy of each mode in every period. Gather the walkers in one.
+            if not self._modes:
+                periods.avoid(arrival.states[-1].points)
+            arrival = approach(gradient, periods.wrapped(arrival.states[-1].points), rng, 0.0)
         last = arrival.states[-1]
         self._marginal.settle(last.points[last.log_density.argsort()[count // 2]])
         clusters = target.searched(

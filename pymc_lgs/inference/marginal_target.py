@@ -42,8 +42,9 @@ class MarginalTarget:
         """Return the density, with or without the exact solver for what the fast route declines."""
         marginal, self._skipped = self._marginal, 0
         density = partial(marginal.log_density, integrate=partial(self._integral, fallback))
-        start, discrete = marginal.conditional.start, marginal.conditional.discrete
-        return Target(density, start, discrete, marginal.cost, self._prior)
+        conditional = marginal.conditional
+        start = conditional.periods.wrapped(conditional.start)
+        return Target(density, start, conditional.discrete, marginal.cost, self._prior)
 
     def searched[T](self, search: Callable[[Target], T], is_easy: Callable[[T], bool]) -> T:
         """Return the result of a search, repeated with the exact solver if that may change it.
@@ -93,7 +94,16 @@ class MarginalTarget:
 
     def modes(self, rng: np.random.Generator, seconds: float, hints: Sequence[Array] = ()) -> Modes:
         """Return what `find_modes` does, and tune the integration to the heaviest mode."""
-        found = self.searched(lambda target: find_modes(target, rng, seconds, hints), self._is_easy)
+        periods = self._marginal.conditional.periods
+
+        def search(hints: Sequence[Array]) -> Modes:
+            hints = [periods.wrapped(hint) for hint in hints]
+            return self.searched(lambda t: find_modes(t, rng, seconds, hints), self._is_easy)
+
+        found = search(hints)
+        if periods.angles.any():
+            periods.avoid(points := np.array([mode.point for mode in found.modes]))
+            found = search([*hints, *points])
         self._marginal.settle(found.modes[0].point)
         self._peak = found.modes[0].log_density
         return found

@@ -122,7 +122,7 @@ def log_mass(traced: TracedModel, name: str, known: dict[str, Array]) -> float:
     theta = np.concatenate([[], *values])
     # Unequal steps, so that a ratio of two parameters changes too.
     steps = 1e-3 * (2 + np.cos(np.arange(len(theta)))) * ~own.discrete
-    rests, coefficients = own.evaluate(np.stack([theta, theta - np.copysign(steps, theta)]))
+    rests, coefficients = own.evaluate(own.periods.wrapped(np.stack([theta, theta + steps])))
     try:
         masses = [solve(own.family.at(c)).log_normalizer + r for r, c in zip(rests, coefficients)]
     except UnidentifiedError:

@@ -269,8 +269,8 @@ FUNCTIONS = {
     "log of an even power": lambda X: pt.log((-pt.exp(X[:, 0]) * X[:, 1]) ** 4),
     "log of a sum of zeros": lambda X: pt.exp(pt.log((pt.exp(X) * (G > 0)).sum(axis=1))),
     "determinant": lambda X: pt.linalg.det(X[:, None] * Q - 1),
-    "log determinant": lambda X: pt.linalg.slogdet(X[:, None] * Q - 1)[1],
-    "sign of a determinant": lambda X: pt.linalg.slogdet(X[:, None] * Q - 1)[0] * X[:, 0],
+    "log determinant": lambda X: pt.linalg.slogdet(X[0] * Q - 1)[1] * X[:, 0],
+    "sign of a determinant": lambda X: pt.linalg.slogdet(X[0] * Q - 1)[0] * X[:, 0],
     "determinant of a multiple": lambda X: pt.linalg.det(-X[0, 0] * Q) * X[:, 1],
 }
 

@@ -86,6 +86,10 @@ PRIORS = {
         lambda: pmd.VonMises("x", 0, 1).values,
         lambda rng: rng.vonmises(0, 1, 400_000),
     ),
+    "an angle beyond pi beside a Gaussian without its constant": (
+        lambda: pm.VonMises("x", 4, 2) + pm.CustomDist("g", logp=lambda g: -g * g / 2),
+        lambda rng: rng.vonmises(4, 2, 400_000) + normal(rng),
+    ),
     "circular on a Normal": (lambda: pm.Normal("x", 0, 2, transform=tr.circular), angles),
     "zero sum on a Normal": (
         lambda: pm.Normal("x", shape=3, transform=tr.ZeroSumTransform([-1]))[:2],
@@ -220,3 +224,21 @@ def test_a_potential_may_supply_the_factor():
     assert means[0] == pytest.approx(means[1], rel=0.05)
     supplied, scaled = (lgs.evidence(model).log_evidence for model in models)
     assert supplied == pytest.approx(scaled, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("count", "route"),
+    [(4, "independence"), (22, "marginal HMC")],
+)
+def test_many_phases_where_the_usual_period_ends(count, route):
+    t, grid = np.arange(20.0)[:, None], np.linspace(0, 2 * np.pi, 1000)
+    y = np.sin(t + 3.1) + 0.5 * np.random.default_rng(0).normal(size=(20, count))
+    with pm.Model():
+        wave = pt.sin(t + pm.VonMises("phase", 0, 0.1, shape=count))
+        pm.Normal("y", wave + pm.Normal("level", 0, 0.1, shape=count), 0.5, observed=y)
+        draws = lgs.sample(random_seed=1, progressbar=False).posterior
+    noise = stats.multivariate_normal(cov=0.25 * np.eye(20) + 0.01)
+    logs = noise.logpdf(y.T[:, None] - np.sin(t + grid).T) + 0.1 * np.cos(grid)
+    assert draws.attrs["route"] == route
+    found = np.sin(draws["phase"]).mean(["chain", "draw"]).values
+    assert found == pytest.approx(special.softmax(logs, axis=1) @ np.sin(grid), abs=0.02)

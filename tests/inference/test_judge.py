@@ -69,7 +69,10 @@ def test_an_angle_has_one_period():
     conditional = split(model)
     values = conditional.evaluate(np.array([[-3.2], [-3.1], [3.1], [3.2]]))[0]
     assert list(np.isneginf(values)) == [True, False, False, True]
-    assert conditional.start == pytest.approx(4 - 2 * np.pi)
+    conditional.periods.avoid(np.array([[3.1], [-3.1], [1.0]]))
+    moved = conditional.evaluate(conditional.periods.wrapped([[-3.1], [3.1]]))[0]
+    assert moved == pytest.approx(values[1:3])
+    assert np.ptp(conditional.periods.wrapped([[-3.1], [3.1]])) < 0.1
 
 
 def test_pymc_settles_a_cliff():
