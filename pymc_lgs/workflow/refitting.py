@@ -61,6 +61,13 @@ def refitted(
     return averages, done, float(np.hypot(variance**0.5, done.sum() * whole[1]))
 
 
+class _Refit(MarginalTarget):
+    def judge(self, failed: Array, typical: Array) -> None:
+        """Give up where points near the mass fail, since PyMC has no such model to judge by."""
+        if len(failed):
+            raise SamplerFailed("the density cannot be evaluated at some points")
+
+
 def _log_evidence(
     observations: Observations, left_out: Array, rng: np.random.Generator
 ) -> tuple[float, float] | None:
@@ -71,7 +78,7 @@ def _log_evidence(
     with suppress(SamplerFailed, UnidentifiedError):
         marginal = Marginal(conditional)
         with marginal.threads():
-            return MarginalTarget(marginal).integral(rng)
+            return _Refit(marginal).integral(rng)
     return None
 
 
