@@ -79,7 +79,7 @@ class Target:
         return np.fmax(self.evaluate(points), -np.inf)
 
     def valley_depths(self, point: Array, others: Array) -> Array:
-        """Return how far the log density dips on the line from the point to each of the others."""
+        """Return how far the log density dips on the line from the point, or points, to others."""
         heights = self.height(point + _SHARES_OF_THE_WAY * (others - point)).clip(min=-1e300)
         left, right = np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1]
         return (np.minimum(left, right) - heights).max(axis=0)

@@ -21,7 +21,7 @@ from pymc_lgs.samplers.walkers import Gradient, Walkers
 _MOST_ROUNDS = 6
 _MOST_SEARCHED = 16  # coordinates
 _MOST_EXPLORED = 6  # clusters in one round
-_MOST_IMAGES = _MOST_HINTS = 12
+_MOST_IMAGES, _MOST_HINTS = 64, 12
 _WALKERS_PER_START = 4
 _LEAST_VALLEY = 3.0
 _MOST_LINKS = 6
@@ -79,6 +79,7 @@ def find_clusters(
         if not fresh or not rounds_left:
             break
         typical = history.points[-1, [own[0] for own in members]]
+        sds = 1 / np.abs(history.gradients[:, members[0]]).mean(axis=(0, 1))
         if masses[0] > searched + margin:
             hints = history.points[-1, :: -(-len(history.points[-1]) // _MOST_HINTS)]
             found, disagreement = _conditional_modes(target, typical[0], hints, rng, seconds)
@@ -86,10 +87,9 @@ def find_clusters(
         for k in fresh[: _MOST_EXPLORED if len(members) <= MOST_MODES else 0]:
             explored.update(members[k].tolist())
             if len(members) > 1 or not target.prior.only_scales:
-                sds = 1 / np.abs(history.gradients[:, members[k]]).mean(axis=(0, 1))
                 seen = images(target, typical[k], sds, typical, seconds / 20, rng)[:_MOST_IMAGES]
                 starts.extend(seen[target.height(seen) > target.height(typical[k]) - margin])
-        if len(new := _apart(target, starts, typical)):
+        if len(new := _apart(target, starts, typical, sds)):
             arrival = approach(gradient, new.repeat(_WALKERS_PER_START, axis=0), rng, jitter=0)
             history = Walkers(*map(np.hstack, zip(history, arrival.history)))
         elif len(fresh) <= _MOST_EXPLORED or len(members) > MOST_MODES:
@@ -128,16 +128,14 @@ def _connected(target: Target, points: Array) -> list[Array]:
     return groups
 
 
-def _apart(target: Target, starts: list[Array], typical: Array) -> Array:
-    """Return one start from each group that has no typical point, or that rises far above it."""
-    if not starts:
-        return typical[:0]
-    points, count = np.vstack([typical, starts]), len(typical)
-    heights, chosen = target.height(points), []
-    for own in _connected(target, points):
-        if heights[own[0]] > heights[own[own < count]].max(initial=-np.inf) + _MOST_SEARCHED:
-            chosen.append(own[0])
-    return points[chosen]
+def _apart(target: Target, starts: list[Array], typical: Array, sds: Array) -> Array:
+    """Return one start for each mode that is not that of a typical point, or rises far above it."""
+    points = np.reshape(starts, (-1, len(sds)))
+    distances = np.array([(((points - own) / sds) ** 2).sum(axis=1) for own in typical])
+    nearest = typical[distances.argmin(axis=0)]
+    higher = target.height(points) > target.height(nearest) + _MOST_SEARCHED
+    points = points[higher | (target.valley_depths(nearest, points) > _LEAST_VALLEY)]
+    return points[[own[0] for own in _connected(target, points)]]
 
 
 def _conditional_modes(

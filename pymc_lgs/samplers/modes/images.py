@@ -37,6 +37,9 @@ def images(
         [values] = target.prior.values(point[None])
         groups = islice(_groups(blocks, size), most)
         wanted = [np.where(np.isin(np.arange(size), group), -values, values) for group in groups]
+        # Changes of sign that lead from one mode to another are likely to do so from here too.
+        signs = np.sign(target.prior.values(others))
+        wanted[:0] = values * signs * signs[0]
         wanted += [values[order] for order in islice(_swaps(blocks, size), most)]
         for axis in range(min(size, most // len(_RATIOS), _MOST_PAIRED)):
             wanted.extend(values * np.where(np.arange(size) == axis, _RATIOS[:, None], 1))
