@@ -107,7 +107,7 @@ def find_modes(
             found_more = search.log_mass() - known > _NEW_MASS
             quiet = 0 if found_more or search.disagreement() > _NEW_MASS else quiet + 1
             # The more searches end where no other has, the more peaks are still unseen.
-            enough = number > 0 and quiet >= 2 + 4 * search.novelty()
+            enough = number > 0 and quiet >= 2 + 2 * search.novelty()
             if enough or search.spent > budget or len(search.heavy(3.0)) > 4 * MOST_MODES:
                 break
         search.require_proper()
