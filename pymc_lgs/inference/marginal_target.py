@@ -23,6 +23,7 @@ _ERROR_WITH_FALLBACK, _ERROR_WITHOUT_FALLBACK = 1e-3, 1e-2
 _NEGLIGIBLE_MASS = 1e-4
 _HOPELESS_DROP = 12.0
 _USUAL_POINTS = 4000
+_WHOLE_STEPS = np.r_[-8:0, 1:9]
 _FIRST_CHECK = 32
 
 
@@ -127,8 +128,19 @@ class MarginalTarget:
                     raise
         if result is None or (self._skipped and result.failures.mass > _NEGLIGIBLE_MASS):
             result = job(self.target(fallback=True))
-        self.judge(result.failures.points, found.modes[0].point)
+        mode = found.modes[0].point
+        self.judge(np.vstack([result.failures.points, self._failed_integers(mode)]), mode)
         return result
+
+    def _failed_integers(self, mode: Array) -> Array:
+        """Return failed points some whole steps from the mode, where proposals seldom go."""
+        axes = np.eye(len(mode))[self._marginal.conditional.discrete]
+        if not len(axes):
+            return axes
+        points = mode + np.multiply.outer(_WHOLE_STEPS, axes).reshape(-1, len(mode))
+        drops = self._prior.log_density(mode[None]) - self._prior.log_density(points)
+        points = points[~(drops > _HOPELESS_DROP)]
+        return points[np.isnan(self.target(fallback=True).evaluate(points))]
 
     def judge(self, failed: Array, typical: Array) -> None:
         """Raise `SamplerFailed` unless PyMC too has no density at failed points near the mass."""

@@ -1,10 +1,13 @@
 """Only a declared bound ends the support, and PyMC's compiled density settles any other cliff."""
 
+from unittest import mock
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
+import pymc_lgs as lgs
 from pymc_lgs.inference.judge import Judge
 from pymc_lgs.inference.marginalize import split
 from pymc_lgs.samplers.target import SamplerFailed
@@ -106,3 +109,42 @@ def test_coordinates_of_our_own_are_converted():
     judge.confirm(theta)
     with pytest.raises(SamplerFailed):
         judge.confirm_impossible(theta)
+
+
+def with_an_overflow_at_its_mode():
+    with pm.Model() as model:
+        x = pm.Normal("x", 710, 1)
+        pm.Potential("p", x * pt.cosh(x) / pt.cosh(x) - 710)
+        pm.Normal("y", pm.Normal("z"), observed=Y)
+    return model
+
+
+def test_no_evidence_is_given_where_pymc_sees_further():
+    with pytest.raises(lgs.NotConjugateError):
+        lgs.evidence(with_an_overflow_at_its_mode())
+
+
+@pytest.mark.slow
+def test_pymc_samples_where_it_sees_further():
+    model = with_an_overflow_at_its_mode()
+    draws = lgs.sample(model=model, cores=1, random_seed=1, progressbar=False).posterior
+    assert draws.attrs["route"] == "pm.sample"
+    assert float(draws["x"].mean()) == pytest.approx(711, abs=0.1)
+
+
+@pytest.mark.parametrize(("root", "compilations"), [(pt.sqrt, 1), (pt.identity, 0), (pt.exp, 0)])
+def test_pymc_is_asked_only_about_an_edge_that_is_not_declared(root, compilations):
+    with pm.Model(), mock.patch("pymc.compile", wraps=pm.compile) as compile:
+        x = pm.Normal("x", 0.2, 1)
+        pm.Normal("y", pm.Normal("z", 0, root(x)), observed=Y)
+        draws = lgs.sample(random_seed=1, progressbar=False).posterior
+    assert draws.attrs["route"] == "independence" and compile.call_count == compilations
+    assert bool((draws["x"] > 0).all()) == (root is not pt.exp)
+
+
+def test_an_integer_at_which_every_evaluation_fails_is_not_dropped():
+    with pm.Model(), pytest.raises(lgs.NotConjugateError, match="'p' cannot be evaluated"):
+        x = 800.0 * pm.Bernoulli("k", 0.5) + pm.Normal("x")
+        pm.Potential("p", pt.sin(x) * pt.cosh(x) / pt.cosh(x))
+        pm.Normal("y", pm.Normal("z"), observed=Y)
+        lgs.evidence()
