@@ -288,6 +288,7 @@ def test_each_operation_on_remaining_variables(name):
             pm.Normal("w", z[1], f if name in ("prod", "prod of exps") else 1.3, observed=G[:, 1])
     conditional = split(model)
     assert conditional.gaussian == ["z"]
-    ours, theirs = both(conditional, np.random.default_rng(1).normal(size=(3, 3)))
+    mode = REWRITTEN.excluding("slogdet_specialization")  # PyTensor 3.2's fails on a stack
+    ours, theirs = both(conditional, np.random.default_rng(1).normal(size=(3, 3)), mode)
     assert np.isfinite(theirs).all()
     np.testing.assert_allclose(ours, theirs, rtol=1e-7)
