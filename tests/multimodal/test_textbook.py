@@ -122,3 +122,15 @@ def test_tiny_noise_is_not_taken_for_none():
     with pm.Model():
         line(np.linspace(0.3, 2, 30) + np.random.default_rng(0).normal(0, 1e-12, 30))
         assert float(draws()["tau"].median()) == approx(1e-12, rel=0.3, abs=0)
+
+
+def test_mass_that_only_one_search_reaches_is_reported():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a"), pm.HalfNormal("s"), observed=[1.0, 2.0])
+        x = pm.Normal("x", 0, 1e4, initval=4.5)
+        needle = pm.NormalMixture.dist([0.5, 0.5], [0, 4.5], [1, 1e-5])
+        pm.Potential("needle", pm.logp(needle, x))
+        with pytest.warns(UserWarning, match="searches disagree about the modes of 's', 'x'"):
+            found = draws()
+        assert found.attrs["mode_disagreement"] == approx(np.log(2), abs=0.05)
+        assert lgs.evidence().error == approx(np.log(2), abs=0.05)

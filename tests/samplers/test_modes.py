@@ -3,6 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pymc_lgs.samplers.modes.search import Modes
+from pymc_lgs.samplers.modes.starts import PriorMargins
+from pymc_lgs.samplers.modes.tempering import temper
 from pymc_lgs.samplers.target import Prior, SamplerFailed, Target
 from tests.samplers import checks
 from tests.samplers.shapes import SHAPES, continuous, counted, normal
@@ -62,3 +65,16 @@ def test_an_empty_support_fails():
 def test_too_many_modes_fail():
     with pytest.raises(SamplerFailed, match="modes"):
         checks.run(continuous(lambda x: (20 * np.cos(3 * x) + normal(x, 0, 10)).sum(axis=1), 2))
+
+
+def test_tempering_reveals_mass_that_the_modes_lack():
+    assert Modes((), tempered=3.0).doubt(log_integral=-20.0) == 23.0
+    assert Modes((), tempered=-19.0).doubt(log_integral=-20.0) == 0.0
+
+
+@pytest.mark.parametrize("name", ["three_modes", "modes_off_the_axes", "schools"])
+def test_tempering_estimates_the_integral(name):
+    shape = SHAPES[name]()
+    target = shape.target()
+    _, found = temper(target, PriorMargins(target), 400, np.random.default_rng(0))
+    assert found == pytest.approx(shape.log_integral, abs=1)

@@ -45,7 +45,9 @@ def images(
             wanted.extend(values * np.where(np.arange(size) == axis, _RATIOS[:, None], 1))
         points = _coordinates(target, np.array(wanted), values, point)
     peaks = others[:_MOST_DIFFERENCES]
-    points = np.vstack([(point + peaks[:, None] - peaks).reshape(-1, size), points])
+    # A step from the mode itself would only copy another, and pass for finding it a second time.
+    steps = peaks[:, None] - peaks[(peaks != point).any(axis=1)]
+    points = np.vstack([point + steps.reshape(-1, size), points])
     points = target.rounded(points[np.isfinite(points).all(axis=1)])
     gaps = np.abs(points - point)
     apart = (gaps[:, ~target.discrete] > 2 * sds).any(axis=1)
