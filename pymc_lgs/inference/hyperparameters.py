@@ -37,9 +37,7 @@ class Samplers:
         self, marginal: Marginal, rng: np.random.Generator, settings: dict[str, Any]
     ) -> None:
         self._marginal, self._target, self._rng = marginal, MarginalTarget(marginal), rng
-        self._settings = settings | (
-            settings.get("nuts") or settings.get("nuts_sampler_kwargs") or {}
-        )
+        self._settings = settings
         self._draws, self._chains = settings["draws"], settings["chains"]
         self._modes: tuple[Mode, ...] = ()
         self._tried = False
