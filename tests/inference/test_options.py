@@ -165,7 +165,6 @@ def sent(monkeypatch):
         {"idata_kwargs": {"include_transformed": True}},
         {"idata_kwargs": {"prior": {"a": np.zeros((3, 2))}}},
     ],
-    ids=str,
 )
 def test_options_that_only_pymc_can_honour(sent, options):
     fit(build("exact"), tune=7, **options)
