@@ -67,6 +67,7 @@ class Samplers:
                 target, found.modes, self._draws, self._chains, rng, progress
             ),
             found,
+            self._draws * self._chains,
         )
         stats = {
             "lp": run.log_density,

@@ -20,7 +20,7 @@ from pymc_lgs.samplers.walkers import Gradient
 from pymc_lgs.solvers.parametric.fast import TOLERANCE
 
 _ERROR_WITH_FALLBACK, _ERROR_WITHOUT_FALLBACK = 1e-3, 1e-2
-_NEGLIGIBLE_MASS = 1e-4
+_NEGLIGIBLE_DRAWS = 4  # by an estimate that errs high where the density falls
 _HOPELESS_DROP = 12.0
 _USUAL_POINTS = 4000
 _WHOLE_STEPS = np.r_[-8:0, 1:9]
@@ -36,7 +36,7 @@ class MarginalTarget:
 
     def __init__(self, marginal: Marginal) -> None:
         self._marginal, self._prior = marginal, hyperprior(marginal.conditional)
-        self._peak = self._best = self._rest_at_best = -np.inf
+        self._peak = self._best = self._rest_at_modes = -np.inf
         self._skipped = 0
 
     def target(self, fallback: bool = False) -> Target:
@@ -106,7 +106,8 @@ class MarginalTarget:
             periods.avoid(points := np.array([mode.point for mode in found.modes]))
             found = search([*hints, *points])
         self._marginal.settle(found.modes[0].point)
-        self._peak = found.modes[0].log_density
+        rests, _ = self._marginal.conditional.evaluate(np.array([m.point for m in found.modes]))
+        self._peak, self._rest_at_modes = found.modes[0].log_density, rests.min()
         return found
 
     def integral(self, rng: np.random.Generator) -> tuple[float, float]:
@@ -117,16 +118,18 @@ class MarginalTarget:
         run = self.run(lambda target: independence.integrate(target, found.modes, rng), found)
         return run.log_integral, float(np.hypot(run.error, found.doubt(run.log_integral)))
 
-    def run[T: (Chains, Integral)](self, job: Callable[[Target], T], found: Modes) -> T:
+    def run[T: (Chains, Integral)](
+        self, job: Callable[[Target], T], found: Modes, draws: int = _USUAL_POINTS
+    ) -> T:
         """Return the result of a sampler, once the points at which it failed are accounted for."""
-        result = None
+        result, negligible = None, _NEGLIGIBLE_DRAWS / max(draws, _USUAL_POINTS)
         if self._is_easy(found):
             try:
                 result = job(self.target())
             except SamplerFailed:
                 if not self._skipped:
                     raise
-        if result is None or (self._skipped and result.failures.mass > _NEGLIGIBLE_MASS):
+        if result is None or (self._skipped and result.failures.mass > negligible):
             result = job(self.target(fallback=True))
         mode = found.modes[0].point
         self.judge(np.vstack([result.failures.points, self._failed_integers(mode)]), mode)
@@ -161,19 +164,20 @@ class MarginalTarget:
         integrator, size = self._marginal.integrator, len(self._marginal.conditional.start)
         values, errors = integrator.estimate(coefficients)
         # An error matters in proportion to the density, and not at all on a very steep slope.
-        relaxed = np.minimum(_NEGLIGIBLE_MASS * np.exp(self._peak - size - values - rest), 1)
+        relaxed = np.minimum(_ERROR_WITH_FALLBACK * np.exp(self._peak - size - values - rest), 1)
         least = _ERROR_WITH_FALLBACK if fallback else _ERROR_WITHOUT_FALLBACK
         failed = ~(errors < np.maximum(np.maximum(relaxed, -1e-6 * values), least))
-        values[failed] = np.nan
-        self._skipped += int(failed.sum())
-        if fallback:
-            # Where the prior has all but vanished, only a far better fit could make up for it.
-            failed &= rest > self._rest_at_best - _HOPELESS_DROP - size
-            if failed.any():
-                values[failed] = integrator.log_normalizer(coefficients[failed])
+        # Where the prior has all but vanished, only a far better fit could make up for it. Once
+        # the modes are known, there is none.
+        hopeless = failed & (rest < self._rest_at_modes - _HOPELESS_DROP - size)
+        searching = self._peak == -np.inf
+        values[failed], values[hopeless] = np.nan, np.nan if searching else -np.inf
+        self._skipped += int(np.isnan(values).sum())
+        if fallback and (precise := failed & ~hopeless).any():
+            values[precise] = integrator.log_normalizer(coefficients[precise])
         heights = np.fmax(values + rest, -np.inf)
-        if heights[best := heights.argmax()] > self._best:
-            self._best, self._rest_at_best = heights[best], rest[best]
+        if searching and heights[best := heights.argmax()] > self._best:
+            self._best, self._rest_at_modes = heights[best], rest[best]
         return values
 
     def _is_easy(self, found: Modes) -> bool:

@@ -30,8 +30,9 @@ def test_a_funnel_of_centred_effects_goes_to_pymc(solutions):
     assert len(solutions) < 15_000
 
 
-def test_two_walks_seen_with_almost_no_noise(solutions):
-    steps = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], 1150)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
+def test_two_walks_seen_with_almost_no_noise(solutions, seed):
+    steps = np.random.default_rng(seed).multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], 1150)
     walks = steps.cumsum(axis=0)
     x, y = ((walks - walks.mean(0)) / walks.std(0)).T
     with pm.Model():

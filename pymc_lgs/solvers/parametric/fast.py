@@ -14,8 +14,8 @@ from pymc_lgs.solvers.parametric.integrator import Integrator
 TOLERANCE = 3e-6
 """The largest estimated rounding error in a log normaliser that a fast route returns."""
 
-# The same estimate bounds a draw's error in sds, which a million draws could not reveal.
-_DRAW_TOLERANCE = 3e-4
+# The same estimate bounds a draw's error in sds. A million draws could not reveal this mean error.
+_MEAN_DRAW_ERROR, _WORST_DRAW_ERROR = 3e-4, 0.1
 _SECONDS_PER_NORMAL = 1e-8
 
 
@@ -75,6 +75,7 @@ class FastRoute(Integrator):
         result = np.empty((repeats.sum(), self.size))
         used = np.flatnonzero(repeats)
         starts = np.cumsum(repeats[used]) - repeats[used]
+        errors = np.empty(len(used))
 
         def work(rows: slice, rng: np.random.Generator) -> None:
             values, error, draw = self.solve(coefficients[used[rows]])
@@ -82,11 +83,17 @@ class FastRoute(Integrator):
             out = result[starts[rows.start] :][: len(which)]
             for part in chunks.slices(len(which), self.size, 64):
                 out[part] = draw(which[part], rng)
-            out[~_trusted(values, error, _DRAW_TOLERANCE)[which]] = np.nan
+            errors[rows] = np.where(_trusted(values, error, _WORST_DRAW_ERROR), error, np.inf)
 
         jobs = chunks.slices(len(used), self.floats, self.fewest)
         seconds = self.cost * len(used) + _SECONDS_PER_NORMAL * result.size
         chunks.run_random(work, jobs, seconds, rng)
+        each = errors.repeat(repeats[used])
+        if not each.max(initial=0) < _MEAN_DRAW_ERROR:
+            # The few draws far down the tail of a scale would each take the exact solver long.
+            ranked = np.sort(each)
+            limit = ranked[ranked.cumsum() >= _MEAN_DRAW_ERROR * np.arange(1, len(each) + 1)]
+            result[each >= limit.min(initial=np.inf)] = np.nan
         return result
 
     def gradient(self, coefficients: Array) -> tuple[Array, Array]:
