@@ -157,7 +157,11 @@ def _run_nuts(
 ) -> xr.DataTree:
     if bambi.is_bambi(model):
         return bambi.fit(
-            lambda model, var_names: _run_nuts(model, var_names, rng, settings), model, names
+            lambda model, var_names, **_: _run_nuts(model, var_names, rng, settings),
+            model,
+            names,
+            draws=settings.get("draws", DRAWS),
+            chains=settings.get("chains") or CHAINS,
         )
     if unknown := [name for name in names if name not in model.named_vars]:
         raise ValueError(f"`var_names` has variables that the model lacks: {quoted(unknown)}.")
