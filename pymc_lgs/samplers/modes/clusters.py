@@ -23,7 +23,7 @@ _MOST_SEARCHED = 16  # coordinates
 _MOST_EXPLORED = 6  # clusters in one round
 _MOST_IMAGES, _MOST_HINTS = 64, 12
 _WALKERS_PER_START = 4
-_LEAST_VALLEY = 3.0
+_LEAST_VALLEY, _LEAST_RISE = 3.0, 16.0
 _MOST_LINKS = 6
 
 
@@ -133,7 +133,7 @@ def _apart(target: Target, starts: list[Array], typical: Array, sds: Array) -> A
     points = np.reshape(starts, (-1, len(sds)))
     distances = np.array([(((points - own) / sds) ** 2).sum(axis=1) for own in typical])
     nearest = typical[distances.argmin(axis=0)]
-    higher = target.height(points) > target.height(nearest) + _MOST_SEARCHED
+    higher = target.height(points) > target.height(nearest) + _LEAST_RISE
     points = points[higher | (target.valley_depths(nearest, points) > _LEAST_VALLEY)]
     return points[[own[0] for own in _connected(target, points)]]
 

@@ -15,6 +15,7 @@ RUNAWAY = 8.0
 
 _DISTANCES = np.append(2.0 ** np.arange(1, 9), 10.0 ** np.arange(3, 16, 2))
 _OFFSETS = np.outer([-1, 1], _DISTANCES)
+_REACH = 2 * RUNAWAY
 _NEAR = 2  # of the distances. Failures that begin within them show nothing
 _MOST_PROFILED = 3
 _COLLAPSED = 1e-6
@@ -50,9 +51,8 @@ def require_proper(target: Target, mode: Mode, improper_prior: Array) -> None:
     if not len(axes):
         return
     origin = np.where(ran, target.start, mode.point)[axes]
-    marked = _never_falls(
-        target, mode.point, axes, origin, np.where(ran, 2 * RUNAWAY, 10 * sds)[axes]
-    )
+    reaches = np.where(ran, _REACH, 10 * sds)[axes]
+    marked = _never_falls(target, mode.point, axes, origin, reaches)
     if not mode.regular or ran.any():
         marked &= improper_prior
         order = np.lexsort([-offsets[axes], ~improper_prior[axes]])[:_MOST_PROFILED]
@@ -73,11 +73,8 @@ def require_proper_beyond(target: Target, walkers: Array) -> None:
     axes = np.argsort(-farthest)[: min(np.count_nonzero(farthest > RUNAWAY), _MOST_PROFILED)]
     if len(axes):
         point[axes] = walkers[offsets[:, axes].argmin(axis=0), axes]
-        if (
-            marked := _never_falls(
-                target, point, axes, point[axes], np.full(len(axes), 2 * RUNAWAY)
-            )
-        ).any():
+        marked = _never_falls(target, point, axes, point[axes], np.full(len(axes), _REACH))
+        if marked.any():
             raise Improper(marked)
 
 
@@ -114,7 +111,7 @@ def _never_falls(
     return marked
 
 
-def _stays_up(log_densities: Array, reach: float = 2 * RUNAWAY) -> bool:
+def _stays_up(log_densities: Array, reach: float = _REACH) -> bool:
     """Whether the mass in each doubling of the distance has stopped falling, as far as is known.
 
     It must be known as far as `reach`, since a wide peak may meet an edge before it falls.
