@@ -12,7 +12,7 @@ from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
 from pymc_lgs.samplers.weights import effective_size, emphasized, tempered
 
 _MOST_ROUNDS = 14
-_EASY_ROUNDS = 2  # a shape that is fitted well this soon has no thin ridge to scout along
+_EASY_ROUNDS, _EASY_COVERAGE = 2, 0.5
 _MOST_ATTEMPTS = 4
 _GOOD_EFFICIENCY = 0.73
 _LEAST_EFFICIENCY = 0.06
@@ -65,7 +65,7 @@ def sufficient_pool(
         while (factor := demand.shortfall(pool)) > 1 and factor * len(pool) <= limit:
             pool = _grown(target, pool, factor * len(pool), demand, rng)
         if factor <= 1:
-            if learner.rounds <= _EASY_ROUNDS and pool.efficiency > _GOOD_EFFICIENCY:
+            if learner.found_it_easy() and pool.efficiency > _GOOD_EFFICIENCY:
                 return pool
             uncovered, joined = scout(target, pool, max(demand.error / 10, 20 / len(pool)), rng)
             # Scouts see only the near part of what is missing, hence the wide margin.
@@ -93,11 +93,18 @@ class _Learner:
         self._target, self._rng = target, rng
         self._proposal = Proposal.around(modes, target.discrete)
         self._pools: list[Pool] = []
-        self.rounds = 0
+        self.rounds, self._coverage = 0, 0.0
         size = len(target.start)
         heavy = sum(mode.log_mass > modes[0].log_mass - 3 for mode in modes)
         self._least_worth = 20 + 10 * size
         self._count = (400 + 100 * size + 3 * size**2) * max(min(len(modes), 4), heavy)
+
+    def found_it_easy(self) -> bool:
+        """Whether the shape has no thin ridge to scout along.
+
+        It must have been fitted soon, and the curvature at the modes must suit most of its mass.
+        """
+        return self.rounds <= _EASY_ROUNDS and self._coverage > _EASY_COVERAGE
 
     def adapt(self) -> Pool:
         """Return a pool from the first proposal that is good, or has stopped improving."""
@@ -105,6 +112,9 @@ class _Learner:
         while True:
             pool = Pool.draw(self._target, self._proposal, self._count, self._rng)
             history.append(pool.efficiency)
+            if not self.rounds:
+                # The efficiency, put on the scale of two coordinates.
+                self._coverage = pool.efficiency ** min(2 / pool.points.shape[1], 1)
             stalled = len(history) > 2 and 0.1 < history[-1] < 1.1 * max(history[:-1])
             good = self.rounds > 0 and history[-1] > _GOOD_EFFICIENCY
             if good or stalled or self.rounds >= _MOST_ROUNDS:
