@@ -11,16 +11,15 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from pymc_lgs.arrays import Array, Seed
-from pymc_lgs.limits import require_memory
+from pymc_lgs.factors.base import Solution
 from pymc_lgs.newdata.labels import as_index, positions
-from pymc_lgs.newdata.seal import Seal
-from pymc_lgs.process import public
-from pymc_lgs.solvers import blas
-from pymc_lgs.solvers.linear_map import LinearMap
-from pymc_lgs.solvers.parametric import chunks
-from pymc_lgs.solvers.problem import AffineMap
-from pymc_lgs.solvers.solution import Solution
+from pymc_lgs.problem.fixed import AffineMap
+from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.runtime import blas, chunks
+from pymc_lgs.runtime.arrays import Array, Seed
+from pymc_lgs.runtime.checksums import Checksums
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.runtime.process import public
 
 _MOST_LATENTS_FOR_QR = 1000
 _SHARED_DRAWS = 2**18
@@ -76,15 +75,15 @@ class Gaussian(ABC):
         Dense matrices over the elements in C order.
     """
 
-    _seal = Seal()
+    _checksums = Checksums()
 
     def __init__(self, mean: Array, layout: Layout | None = None) -> None:
         self._mean = mean
         self._layout = layout or Layout(mean.shape)
 
-    def _sealed(self, seal: Seal) -> Self:
+    def _checking(self, checksums: Checksums) -> Self:
         """Make the parts that are computed later check the arrays that they may read."""
-        self._seal = seal
+        self._checksums = checksums
         return self
 
     @abstractmethod
@@ -107,14 +106,14 @@ class Gaussian(ABC):
     @cached_property
     def sd(self) -> Any:
         """The standard deviation of each element."""
-        self._seal.check()
+        self._checksums.check()
         return self._layout.show(np.sqrt(self._variances()), copy=False)
 
     @cached_property
     def cov(self) -> Array:
         """The covariance of the elements in C order."""
         self._require_matrices(2, "covariance")
-        self._seal.check()
+        self._checksums.check()
         return self._covariance()
 
     @cached_property
@@ -141,7 +140,7 @@ class Gaussian(ABC):
 
     @cached_property
     def _root(self) -> Array:
-        self._seal.check()
+        self._checksums.check()
         with blas.threads_for(self._mean.size**3):
             root = self._cholesky()
         if root is None:
@@ -191,7 +190,7 @@ class Gaussian(ABC):
         """
         size = self._mean.size
         require_memory(2 * draws * size, f"{draws:,} draws of {size:,} elements", "Ask for fewer.")
-        self._seal.check()
+        self._checksums.check()
         flat = self._deviations(draws, np.random.default_rng(random_seed))
         flat += self._mean
         return flat.reshape(draws, *self._layout.shape)

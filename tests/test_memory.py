@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_lgs as lgs
-from pymc_lgs import limits
-from pymc_lgs.process import public
+from pymc_lgs.runtime import memory as limits
+from pymc_lgs.runtime.process import public
 
 ROOM = 10**8
 

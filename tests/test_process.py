@@ -12,8 +12,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pymc_lgs as lgs
-from pymc_lgs.process import public
-from pymc_lgs.solvers import blas
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.process import public
 
 
 def overlap(first, second):

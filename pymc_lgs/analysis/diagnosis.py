@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import issparse
 
-from pymc_lgs.analysis.degree import parents
-from pymc_lgs.analysis.extraction import Extraction
-from pymc_lgs.analysis.traced_model import Term, TracedModel
+from pymc_lgs.analysis.extract.extraction import Extraction
+from pymc_lgs.graph.degree import parents
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import FLOAT, Node, ordered
+from pymc_lgs.model.traced import Term, TracedModel
 
 
 def not_finite(traced: TracedModel, terms: Sequence[Term], latents: int) -> ValueError | None:
@@ -25,11 +25,11 @@ def not_finite(traced: TracedModel, terms: Sequence[Term], latents: int) -> Valu
 def _cause(traced: TracedModel, term: Node, latents: list[Node]) -> str | None:
     with np.errstate(all="ignore"):
         try:
-            family = Extraction([term], latents).family
+            parametric = Extraction([term], latents).problem
         except FloatingPointError as error:
             return f"its density inverts {error}"
-        problem = family.at(np.ones(family.coefficient_count))
-        if np.isfinite(problem.log_density(np.ones(family.size))):
+        problem = parametric.at(np.ones(parametric.coefficient_count))
+        if np.isfinite(problem.log_density(np.ones(problem.size))):
             return None
     names = {traced.tracer(data): f"the data '{data.name}'" for data in traced.model.data_vars}
     for node in _bad_constants(term):

@@ -12,14 +12,14 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 from scipy.sparse.csgraph import connected_components
 
-from pymc_lgs.analysis.conditional import total, unpacked
-from pymc_lgs.analysis.densities import draws_in
-from pymc_lgs.analysis.start import starting_point
-from pymc_lgs.analysis.traced_model import TracedModel
-from pymc_lgs.arrays import Array
+from pymc_lgs.analysis.split import total, unpacked
 from pymc_lgs.errors import quoted
-from pymc_lgs.graph.evaluate import Plan, constant
+from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import FLOAT, Node, ordered
+from pymc_lgs.model.densities import draws_in
+from pymc_lgs.model.start import starting_point
+from pymc_lgs.model.traced import TracedModel
+from pymc_lgs.runtime.arrays import Array
 
 _STEPS = np.array([-1.0, -0.01, 0.01, 1.0])
 _FLAT_IN_PLACES = (ps.Clip, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.RoundHalfToEven)
@@ -50,7 +50,7 @@ def _is_supplied(traced: TracedModel, scales: dict[Any, Node], sources: int) -> 
     moved = np.flatnonzero(np.concatenate([[n.sources & sources > 0] * n.size for n in inputs]))
     points = np.tile(start, (1 + len(moved) * len(_STEPS), 1))
     points[np.arange(1, len(points)), moved.repeat(len(_STEPS))] += np.tile(_STEPS, len(moved))
-    batches = Plan([*scales.values(), *candidates], inputs)(*unpacked(points, inputs))
+    batches = Evaluator([*scales.values(), *candidates], inputs)(*unpacked(points, inputs))
     values = np.array([batch.reshape(len(points), -1)[:, 0] for batch in batches], float)
     sizes, islands = np.transpose([_size_and_islands(traced, rv) for rv in scales])
     with np.errstate(all="ignore"):

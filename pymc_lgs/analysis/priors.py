@@ -6,13 +6,13 @@ from pymc.distributions.multivariate import CARRV, ICARRV
 from pymc.distributions.transforms import Ordered
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_lgs.analysis import coordinates
-from pymc_lgs.analysis.densities import draws_in
 from pymc_lgs.analysis.partition import distribution_name
-from pymc_lgs.analysis.traced_model import TracedModel, Variable
 from pymc_lgs.graph import internals, ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
+from pymc_lgs.model import coordinates
+from pymc_lgs.model.densities import draws_in
+from pymc_lgs.model.traced import TracedModel, Variable
 
 
 def is_improper(variable: Variable, traced: TracedModel) -> bool:

@@ -6,15 +6,15 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import cast
 from pymc_lgs.graph.linalg import as_multiple
 from pymc_lgs.graph.node import FLOAT, Node, Op
 from pymc_lgs.graph.ops import combine
-from pymc_lgs.solvers import blas
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Array
 
 
-class _Part(Op):
+class _DeterminantPart(Op):
     name = "a determinant"
     any_leading_axes = True
 
@@ -27,7 +27,7 @@ class _Part(Op):
             return np.linalg.slogdet(matrices)
 
 
-class Sign(_Part):
+class Sign(_DeterminantPart):
     """The sign of a determinant."""
 
     def run(self, matrices: Array) -> Array:
@@ -39,7 +39,7 @@ class Sign(_Part):
         return pt.linalg.slogdet(matrices)[0].astype("int8")
 
 
-class LogSize(_Part):
+class LogSize(_DeterminantPart):
     """The logarithm of the absolute value of a determinant."""
 
     def run(self, matrices: Array) -> Array:

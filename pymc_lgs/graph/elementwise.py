@@ -11,6 +11,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import FLOAT, Node, Op
+from pymc_lgs.runtime.arrays import Array, pick, repeated
 
 # PyTensor names a NumPy function for most scalar operations. These have none.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -129,3 +130,12 @@ def _beneath(node: Node, *operations: str) -> Node:
     while node.operation in operations:
         node = node.inputs[0]
     return node
+
+
+def broadcast_from(source: Node, node: Node, elements: Array) -> Array:
+    """Return the elements of an operand that go into the given elements of an elementwise node."""
+    if source.size == node.size:
+        return elements
+    if source.size == 1:
+        return repeated(0, len(elements))
+    return pick(np.broadcast_to(np.arange(source.size).reshape(source.shape), node.shape), elements)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.node import FLOAT, Node, ordered
-from pymc_lgs.limits import SMALLER_MATRIX, require_memory
-from pymc_lgs.solvers import blas
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import SMALLER_MATRIX, require_memory
 
 # With smaller pieces, threads spend their time waiting for the GIL.
 _CACHE_ELEMENTS = 2**16
@@ -32,7 +32,7 @@ def constant(node: Node) -> Any:
         order = ordered([node], lambda n: n.inputs if n.value is None else ())
         # Large intermediates are dropped as soon as they are used; small ones may be asked again.
         kept = [n for n in order if n.value is None and (n.size <= _KEEP_ELEMENTS or n is node)]
-        for n, batch in zip(kept, Plan(kept, (), known=lambda n: n.value is not None)()):
+        for n, batch in zip(kept, Evaluator(kept, (), known=lambda n: n.value is not None)()):
             n.value = _only_member(batch)
     return node.value
 
@@ -64,7 +64,7 @@ def _only_member(batch: Any) -> Any:
     return batch[0, ...] if isinstance(batch, np.ndarray) else batch[0]
 
 
-class Plan:
+class Evaluator:
     """The steps from `inputs` to `outputs`, worked out once and run on many batches.
 
     Any node may serve as an input: what lies above it is then not evaluated.

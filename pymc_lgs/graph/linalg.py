@@ -11,13 +11,15 @@ import pytensor.tensor as pt
 from scipy.linalg import lapack
 from scipy.linalg.blas import dtrsm
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.factors import kernel_roots
+from pymc_lgs.factors.dense import semidefinite_cholesky
+from pymc_lgs.factors.kernel import factorise, lower_triangle
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal
 from pymc_lgs.graph.ops import Reshape, checked, combine, compare, move, padded, reshape
-from pymc_lgs.solvers import blas, kernel_roots, triangles
-from pymc_lgs.solvers.pivoted import semidefinite_cholesky
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Array
 
 _LOOP_FROM = 24  # NumPy's own loop over matrices is faster below this size
 _KERNEL_FROM = 250  # a smaller matrix is not worth keeping beside its root
@@ -83,11 +85,11 @@ class Cholesky(Op):
                 pass
         size = value.shape[-1]
         matrices = value.reshape(-1, size, size)
-        roots = triangles.lower_triangle(matrices)
+        roots = lower_triangle(matrices)
 
         def factor(members: Sequence[int]) -> None:
             for k in members:
-                if not triangles.factorise(roots[k]):
+                if not factorise(roots[k]):
                     roots[k] = semidefinite_cholesky(matrices[k])
                 elif self.of_kernel and len(roots) == 1:
                     kernel_roots.remember(roots, matrices[k])

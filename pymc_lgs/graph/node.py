@@ -15,6 +15,7 @@ BOOL = np.dtype(bool)
 _SERIALS = count()
 
 type Shape = tuple[int, ...]
+type Nodes = list[Node]
 
 
 class UntraceableError(Exception):

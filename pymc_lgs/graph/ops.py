@@ -11,11 +11,10 @@ import pytensor.tensor as pt
 from pytensor.scalar import ScalarType
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.elementwise import cast, elementwise
 from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, literal, widened
-from pymc_lgs.indices import counting
+from pymc_lgs.runtime.arrays import Array, counting
 
 _SHORT_AXIS = 6
 # Rules go by name, so a reduction must not share one with the elementwise operation in it.

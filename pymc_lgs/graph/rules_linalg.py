@@ -26,11 +26,9 @@ from pymc_lgs.graph import internals, linalg, ops
 from pymc_lgs.graph.determinant import determinant
 from pymc_lgs.graph.elementwise import cast
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import FLOAT, Node, literal, widened
+from pymc_lgs.graph.node import FLOAT, Node, Nodes, literal, widened
 from pymc_lgs.graph.trace import Tracer, opaque, translate
 from pymc_lgs.graph.vectorize import vectorize
-
-type Nodes = list[Node]
 
 _ON_STACKS = (Det, Dot, Cholesky, MatrixInverse, Solve, SolveTriangular, CholeskySolve)
 

@@ -14,12 +14,10 @@ from pytensor.xtensor.basic import XOp
 
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.internals import support_shape
-from pymc_lgs.graph.node import Node, UntraceableError, ordered, widened
+from pymc_lgs.graph.node import Node, Nodes, UntraceableError, ordered, widened
 from pymc_lgs.graph.ops import Input
 from pymc_lgs.graph.scan import Loop, Recurrence
 from pymc_lgs.graph.trace import RANDOM, Tracer, nothing, shape_varies, translate
-
-type Nodes = list[Node]
 
 
 @translate.register

@@ -17,17 +17,15 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.distances import expanded_distances
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, literal, widened
+from pymc_lgs.graph.node import FLOAT, Node, Nodes, UntraceableError, literal, widened
 from pymc_lgs.graph.stability import stabilised
 from pymc_lgs.graph.trace import Tracer, opaque, shape_varies, translate
-
-type Nodes = list[Node]
+from pymc_lgs.runtime.arrays import Array
 
 
 def _dtype(apply: Any) -> np.dtype:

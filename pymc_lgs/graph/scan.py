@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node, Op
 from pymc_lgs.graph.ops import Input, move, take
 from pymc_lgs.graph.vectorize import vectorize
+from pymc_lgs.runtime.arrays import Array
 
 
 @dataclass(eq=False)
@@ -83,9 +83,9 @@ class Recurrence:
         return move(itemgetter(slice(start, start + self.steps)), node)
 
     @cached_property
-    def body(self) -> Plan:
+    def body(self) -> Evaluator:
         """One step."""
-        return Plan(self.body_outputs, [*self.body_inputs, *self._varying])
+        return Evaluator(self.body_outputs, [*self.body_inputs, *self._varying])
 
     @property
     def _varying(self) -> list[Node]:

@@ -14,11 +14,11 @@ from pytensor.tensor.extra_ops import Repeat, Unique
 from pytensor.tensor.shape import Reshape
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, widened
 from pymc_lgs.graph.ops import Input, Opaque
-from pymc_lgs.limits import COPIED_ELEMENTS, SMALLER_MATRIX, require_memory
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import COPIED_ELEMENTS, SMALLER_MATRIX, require_memory
 
 RANDOM = 1
 """The source bit of random draws that are not variables of the model."""

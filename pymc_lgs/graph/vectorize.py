@@ -9,9 +9,9 @@ import numpy as np
 from pytensor.graph.replace import vectorize_graph
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.node import Node, Op, ordered
 from pymc_lgs.graph.ops import Check, Input, Linear, Move, Reshape, broadcast, linear, reshape, take
+from pymc_lgs.runtime.arrays import Array
 
 
 def vectorize(outputs: Sequence[Node], stacks: Mapping[Node, Node], length: int) -> list[Node]:

@@ -13,7 +13,7 @@ import xarray as xr
 from pymc_lgs.errors import quoted
 from pymc_lgs.inference.options import NUTS_SAMPLERS
 from pymc_lgs.inference.results import reported
-from pymc_lgs.limits import require_memory
+from pymc_lgs.runtime.memory import require_memory
 
 
 def is_bambi(model: Any) -> bool:

@@ -13,16 +13,16 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
-from pymc_lgs.analysis.conditional import Conditional, side_by_side, unpacked
-from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError
-from pymc_lgs.arrays import Array
-from pymc_lgs.graph.evaluate import Plan, constant
+from pymc_lgs.analysis.split import SplitModel, side_by_side, unpacked
+from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.trace import RANDOM
-from pymc_lgs.limits import require_memory
-from pymc_lgs.newdata.lineage import is_shared_array
-from pymc_lgs.solvers.linear_map import row_slices
-from pymc_lgs.solvers.parametric.form import Form
+from pymc_lgs.model.lineage import is_shared_array
+from pymc_lgs.model.traced import TracedModel, UnreadableModelError
+from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.chunks import row_slices
+from pymc_lgs.runtime.memory import require_memory
 
 _CHUNK_ELEMENTS = 2**22
 
@@ -39,7 +39,7 @@ class Recorder:
 
     Parameters
     ----------
-    conditional : Conditional
+    split : SplitModel
         The model.
     names : sequence of str
         What to record.
@@ -56,8 +56,8 @@ class Recorder:
         The number of draws recorded so far.
     """
 
-    def __init__(self, conditional: Conditional, names: Sequence[str], count: int) -> None:
-        self._traced, self._names = conditional.traced, names
+    def __init__(self, split: SplitModel, names: Sequence[str], count: int) -> None:
+        self._traced, self._names = split.traced, names
         nodes = _readable(self._traced, names)
         self._left_to_pymc = [name for name in names if name not in nodes]
         if self._left_to_pymc:
@@ -69,18 +69,16 @@ class Recorder:
             "Ask for fewer draws, choose `var_names`, or read means and sds from `lgs.posterior`.",
         )
         self._values = {name: np.empty((count, *n.shape), n.dtype) for name, n in nodes.items()}
-        self._forms = forms = conditional.recovered
-        self._table = conditional.table_nodes if conditional.extraction.implied else []
+        self._forms = forms = split.recovered
+        self._table = split.table_nodes if split.extraction.implied else []
 
         def mixed(node: Node) -> bool:
-            return bool(node.sources & conditional.latent_bits)
+            return bool(node.sources & split.latent_bits)
 
         below = ordered(nodes.values(), lambda n: n.inputs if mixed(n) and n not in forms else ())
         self.needs = [*self._table, *(n for n in below if n.sources and not mixed(n))]
-        self._plan = Plan(list(nodes.values()), [*self.needs[len(self._table) :], *forms])
-        self.width = (
-            1 + conditional.family.size + self._plan.width + sum(n.size for n in self.needs)
-        )
+        self._plan = Evaluator(list(nodes.values()), [*self.needs[len(self._table) :], *forms])
+        self.width = 1 + split.problem.size + self._plan.width + sum(n.size for n in self.needs)
         self.filled = 0
 
     def record(self, z: Array, needed: Sequence[Array]) -> None:
@@ -127,7 +125,7 @@ def _readable(traced: TracedModel, names: Sequence[str]) -> dict[str, Node]:
     return nodes
 
 
-def _apply(form: Form, coefficients: Array, z: Array) -> Array:
+def _apply(form: ParametricMap, coefficients: Array, z: Array) -> Array:
     """Evaluate a form without dense products, at each row of `coefficients` and `z`."""
     row, column, value, ids = form.entries
     terms = np.hstack([z, np.ones((len(z), 1))])[:, column]

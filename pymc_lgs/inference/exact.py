@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.report import Analysis, examine
-from pymc_lgs.analysis.traced_model import TracedModel, root_model
+from pymc_lgs.analysis.partition import Analysis, examine
+from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.process import public
+from pymc_lgs.model.traced import TracedModel, root_model
+from pymc_lgs.runtime.process import public
 
 
 @public
@@ -48,7 +48,7 @@ def posterior(model: Any = None) -> Posterior:
         If the posterior is improper.
     """
     traced = _exact(model)
-    return Posterior(Conditional(traced, list(traced.variables)))
+    return Posterior(SplitModel(traced, list(traced.variables)))
 
 
 @public
@@ -66,7 +66,7 @@ def prior(model: Any = None) -> Posterior:
     """
     traced = _exact(model)
     terms = [term for term in traced.terms if term.role != "likelihood"]
-    return Posterior(Conditional(traced, list(traced.variables), terms))
+    return Posterior(SplitModel(traced, list(traced.variables), terms))
 
 
 def _exact(model: Any) -> TracedModel:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pymc_lgs.analysis.traced_model import TracedModel, UnreadableModelError
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import Node, ordered
-from pymc_lgs.limits import SMALLER_MATRIX, fits, require_memory
+from pymc_lgs.model.traced import TracedModel, UnreadableModelError
+from pymc_lgs.runtime.memory import SMALLER_MATRIX, fits, require_memory
 
 _STATISTICS = 12  # for each draw, with the weights of proposals
 _COPIES_OF_THETA = 2

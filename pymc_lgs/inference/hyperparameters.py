@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_lgs.analysis.start import starting_point
-from pymc_lgs.arrays import Array
-from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.marginal_gradient import MarginalGradient
+from pymc_lgs.inference.marginal import Marginal, MarginalGradient
 from pymc_lgs.inference.marginal_target import MarginalTarget
-from pymc_lgs.process import warn
-from pymc_lgs.samplers import hamiltonian, independence
-from pymc_lgs.samplers.approach import approach
-from pymc_lgs.samplers.modes.clusters import find_clusters
+from pymc_lgs.model.start import starting_point
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.process import warn
+from pymc_lgs.samplers.hmc import hamiltonian
+from pymc_lgs.samplers.hmc.clusters import find_clusters
+from pymc_lgs.samplers.hmc.warmup import warm_up
+from pymc_lgs.samplers.independence import sampler as independence
 from pymc_lgs.samplers.target import Mode, SamplerFailed
 
 _LONGEST_AUTOCORRELATION = 12
@@ -88,26 +88,26 @@ class Samplers:
         count = hamiltonian.walker_count(self._gradient.cost, self._draws, self._chains)
         self._allow(seconds)
         starts = self._initvals()
-        starts = starts if len(starts) else self._marginal.conditional.start[None]
+        starts = starts if len(starts) else self._marginal.split.start[None]
         init = self._settings.get("init", "auto")
         jitter = float(init == "auto" or "jitter" in init)
         gradient = target.watched(self._gradient)
-        arrival = approach(gradient, starts.repeat(count // len(starts), axis=0), rng, jitter)
-        if (periods := self._marginal.conditional.periods).angles.any():
+        warmup = warm_up(gradient, starts.repeat(count // len(starts), axis=0), rng, jitter)
+        if (periods := self._marginal.split.periods).angles.any():
             # The gradient has a copy of each mode in every period. Gather the walkers in one.
             if not self._modes:
-                periods.avoid(arrival.states[-1].points)
-            arrival = approach(gradient, periods.wrapped(arrival.states[-1].points), rng, 0.0)
-        last = arrival.states[-1]
+                periods.avoid(warmup.states[-1].points)
+            warmup = warm_up(gradient, periods.wrapped(warmup.states[-1].points), rng, 0.0)
+        last = warmup.states[-1]
         self._marginal.settle(last.points[last.log_density.argsort()[count // 2]])
         clusters = target.searched(
             lambda density: find_clusters(
-                density, gradient, arrival.history, rng, seconds, self._modes
+                density, gradient, warmup.history, rng, seconds, self._modes
             ),
-            lambda clusters: not self._marginal.integrator.strained,
+            lambda clusters: not self._marginal.integrator.ill_conditioned,
         )
         target_accept = self._settings.get("target_accept") or 0.8
-        run = hamiltonian.Sampler(gradient, arrival, clusters, rng, target_accept).sample(
+        run = hamiltonian.Sampler(gradient, warmup, clusters, rng, target_accept).sample(
             self._draws, self._chains, progress
         )
         target.judge(run.failed_points, run.theta[0, -1])
@@ -152,10 +152,10 @@ class Samplers:
 
     def _initvals(self) -> Array:
         """Return the starting points that the user gave: none, one, or one for each chain."""
-        conditional, initvals = self._marginal.conditional, self._settings.get("initvals") or []
+        split, initvals = self._marginal.split, self._settings.get("initvals") or []
         each = [initvals] if isinstance(initvals, Mapping) else initvals
         if each is initvals and len(each) not in (0, self._chains):
             raise ValueError(f"`initvals` has {len(each)} entries for {self._chains} chains.")
-        traced, variables = conditional.traced, conditional.hyperparameters
+        traced, variables = split.traced, split.hyperparameters
         points = [starting_point(traced, variables, own) for own in each]
-        return np.reshape(points, (len(each), len(conditional.start)))
+        return np.reshape(points, (len(each), len(split.start)))

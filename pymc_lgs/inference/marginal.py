@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.analysis.conditional import Conditional, side_by_side
 from pymc_lgs.analysis.diagnosis import not_finite
-from pymc_lgs.arrays import Array
-from pymc_lgs.graph.evaluate import Plan
-from pymc_lgs.graph.node import Node
+from pymc_lgs.analysis.split import SplitModel, side_by_side, unpacked
+from pymc_lgs.factors.choose import solve
+from pymc_lgs.graph.evaluate import Evaluator
+from pymc_lgs.graph.gradient import gradients
+from pymc_lgs.graph.node import Node, literal, ordered
 from pymc_lgs.inference.draws import Recorder, chunks
+from pymc_lgs.integration.choose import integrator
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.chunks import row_slices, run_random
 from pymc_lgs.samplers.target import SamplerFailed
-from pymc_lgs.solvers import blas
-from pymc_lgs.solvers.choose import solve
-from pymc_lgs.solvers.linear_map import row_slices
-from pymc_lgs.solvers.parametric.choose import integrator
-from pymc_lgs.solvers.parametric.chunks import run_random
 
 _SECONDS_PER_ELEMENT = 1e-9
 _THREADED_SECONDS = 0.1
@@ -25,47 +25,47 @@ _COSTLY_WIDTH = 2**15
 _JOB_ELEMENTS = 2**19
 _LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
 
-type Integral = Callable[[Array, Array], Array]
+type Integrate = Callable[[Array, Array], Array]
 """Maps coefficients, and the rest of each point's log density, to integrals over the latents."""
 
 
 class Marginal:
-    """Integrates a `Conditional` over its latents, for batches of hyperparameters.
+    """Integrates a `SplitModel` over its latents, for batches of hyperparameters.
 
     Parameters
     ----------
-    conditional : Conditional
+    split : SplitModel
         The model.
     reference : ndarray, optional
         Typical coefficients. Defaults to those near the centre of the prior.
     """
 
-    def __init__(self, conditional: Conditional, reference: Array | None = None) -> None:
-        self.conditional, self._allowance = conditional, np.inf
+    def __init__(self, split: SplitModel, reference: Array | None = None) -> None:
+        self.split, self._allowance = split, np.inf
         if reference is None:
             # The centre itself is often special: a multiplier of exactly zero hides its latents.
-            theta = conditional.start + 0.1 * ~conditional.discrete
-            reference = conditional.coefficients(theta[None])[0]
+            theta = split.start + 0.1 * ~split.discrete
+            reference = split.coefficients(theta[None])[0]
         self._centre(reference)
         self._require_solvable(reference)
 
     def _centre(self, coefficients: Array) -> None:
-        self.integrator = integrator(self.conditional.family, coefficients, self._charge)
+        self.integrator = integrator(self.split.problem, coefficients, self._charge)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
-        conditional = self.conditional
+        split = self.split
         if np.isfinite(self.integrator.log_normalizer(coefficients[None])[0]):
             return
-        if error := not_finite(conditional.traced, conditional.terms, conditional.latent_bits):
+        if error := not_finite(split.traced, split.terms, split.latent_bits):
             raise error
         if np.isfinite(coefficients).all():
-            solve(conditional.family.at(coefficients))
+            solve(split.problem.at(coefficients))
 
     @property
     def cost(self) -> float:
         """Roughly the seconds that the density of one point of a batch takes."""
-        return self.integrator.cost + _SECONDS_PER_ELEMENT * self.conditional.evaluation.work
+        return self.integrator.cost + _SECONDS_PER_ELEMENT * self.split.evaluation.work
 
     def allow(self, seconds: float) -> None:
         """Set the exact solver's budget, for a job that is predicted to take `seconds`.
@@ -83,11 +83,11 @@ class Marginal:
         """Return the context to work in: batches use the cores better than BLAS does."""
         return blas.single_threaded() if self.cost < _THREADED_SECONDS else nullcontext()
 
-    def log_density(self, theta: Array, integrate: Integral | None = None) -> Array:
+    def log_density(self, theta: Array, integrate: Integrate | None = None) -> Array:
         """Return the log density of each row: minus infinity off the support, NaN on failure."""
         values = np.empty(len(theta))
-        for rows in chunks(len(theta), self.conditional.evaluation.width):
-            rest, coefficients = self.conditional.evaluate(theta[rows])
+        for rows in chunks(len(theta), self.split.evaluation.width):
+            rest, coefficients = self.split.evaluate(theta[rows])
             possible = np.isfinite(rest)
             values[rows] = rest
             if possible.any():
@@ -100,9 +100,9 @@ class Marginal:
         return values
 
     def settle(self, theta: Array) -> None:
-        """Check the family against the model at a typical point, and tune the integration to it."""
-        self.conditional.verify(theta)
-        self._centre(self.conditional.coefficients(theta[None])[0])
+        """Check the problem against the model at a typical point, and tune to that point."""
+        self.split.verify(theta)
+        self._centre(self.split.coefficients(theta[None])[0])
 
     def _completed(
         self,
@@ -126,10 +126,10 @@ class Marginal:
         Yields
         ------
         ndarray, list of ndarray
-            Rows of the family's unknowns, and a batch for each of `outputs`.
+            Rows of the problem's unknowns, and a batch for each of `outputs`.
         """
-        nodes = self.conditional.coefficient_nodes
-        plan = Plan([*nodes, *outputs], list(given))
+        nodes = self.split.coefficient_nodes
+        plan = Evaluator([*nodes, *outputs], list(given))
         flat = side_by_side(list(given.values()), count)
         for rows in chunks(count, width):
             # A Markov chain repeats itself, and a repeat needs no new factorisation.
@@ -144,10 +144,10 @@ class Marginal:
             yield z, batches if moved.all() else [batch.repeat(repeats, 0) for batch in batches]
 
     def _draw(
-        self, plan: Plan, given: list[Array], repeats: Array, rng: np.random.Generator
+        self, plan: Evaluator, given: list[Array], repeats: Array, rng: np.random.Generator
     ) -> tuple[Array, list[Array]]:
         """Return draws, and the outputs of `plan` that follow the coefficients."""
-        first = len(self.conditional.coefficient_nodes)
+        first = len(self.split.coefficient_nodes)
         # Kernels are shared out among threads a few at a time, so that each stays in cache.
         costly = plan.width > _COSTLY_WIDTH
         jobs = (
@@ -186,3 +186,56 @@ class Marginal:
         for z, needed in self._completed(given, count, recorder.needs, recorder.width, rng):
             recorder.record(z, needed)
             progress(recorder.filled)
+
+
+class MarginalGradient:
+    """Runs the model's graph to the coefficients, the integral, and the graph backwards.
+
+    Raises
+    ------
+    UntraceableError
+        If an operation in the model has no derivative.
+    """
+
+    def __init__(self, marginal: Marginal) -> None:
+        self._marginal = marginal
+        self._plan(guarded=False)
+
+    def _plan(self, guarded: bool) -> None:
+        split, self._guarded = self._marginal.split, guarded
+        tracer, nodes = split.traced.tracer, split.coefficient_nodes
+        seeds = [tracer.input("a derivative", node.shape) for node in nodes]
+        inputs = [variable.input for variable in split.hyperparameters]
+        outputs = [(split.rest, literal(1.0)), *zip(nodes, seeds)]
+        slopes = gradients(outputs, inputs, tracer, guarded)
+
+        forward = set(ordered([split.rest, *nodes], lambda n: n.inputs if n.sources else ()))
+        backward = ordered(slopes, lambda n: n.inputs if n.sources and n not in forward else ())
+        saved = [node for node in backward if node in forward and node.sources]
+        self._forward = split.plan([split.rest, *nodes, *saved])
+        self._backward = Evaluator(slopes, [*seeds, *saved])
+
+    @property
+    def cost(self) -> float:
+        """Roughly the seconds that one point of a batch takes."""
+        work = self._forward.work + self._backward.work
+        return self._marginal.integrator.gradient_cost + 5e-10 * work
+
+    def __call__(self, theta: Array) -> tuple[Array, Array]:
+        """Return the log density of each row, and its gradient. An angle may take any value."""
+        pieces = chunks(len(theta), self._forward.width + self._backward.width)
+        values, slopes = map(np.concatenate, zip(*(self._at(theta[rows]) for rows in pieces)))
+        # Guards double the cost of the way back, and few models need them.
+        if not self._guarded and (np.isfinite(values) & np.isnan(slopes.sum(axis=1))).any():
+            self._plan(guarded=True)
+            return self(theta)
+        return values, slopes
+
+    def _at(self, theta: Array) -> tuple[Array, Array]:
+        nodes = self._marginal.split.coefficient_nodes
+        count, first = len(theta), len(nodes)
+        rest, *others = self._forward(*self._marginal.split.unpack(theta))
+        values, slopes = self._marginal.integrator.gradient(side_by_side(others[:first], count))
+        seeds = unpacked(slopes, nodes)
+        values = self._marginal.split.settled(rest + values, theta)
+        return values, side_by_side(self._backward(*seeds, *others[first:]), count)

@@ -15,10 +15,9 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.solvers.parametric import program
-from pymc_lgs.solvers.parametric.fast import TOLERANCE
-from pymc_lgs.solvers.parametric.integrator import Integrator
+from pymc_lgs.factors import program
+from pymc_lgs.integration.integrator import TOLERANCE, Integrator
+from pymc_lgs.runtime.arrays import Array
 
 _INTEGRATORS: WeakValueDictionary[int, Integrator] = WeakValueDictionary()
 _SCALAR = numba.types.Array(numba.float64, 0, "C")

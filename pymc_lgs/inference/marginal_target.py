@@ -5,19 +5,24 @@ from functools import partial
 from itertools import count
 
 import numpy as np
+from pymc.distributions.transforms import CholeskyCorrTransform, CholeskyCovPacked, LogExpM1
+from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTransform
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.analysis.split import SplitModel, side_by_side, total
 from pymc_lgs.errors import UnidentifiedError, quoted
-from pymc_lgs.inference.hyperprior import hyperprior
-from pymc_lgs.inference.judge import Judge
+from pymc_lgs.graph.evaluate import Evaluator
+from pymc_lgs.graph.node import Node
+from pymc_lgs.inference.compiled_density import CompiledDensity
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.samplers import independence
-from pymc_lgs.samplers.independence import Chains, Integral
+from pymc_lgs.integration.integrator import TOLERANCE
+from pymc_lgs.model.coordinates import is_packed_factor
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.samplers.hmc.walkers import Gradient
+from pymc_lgs.samplers.independence import sampler as independence
+from pymc_lgs.samplers.independence.sampler import Chains, Integral
 from pymc_lgs.samplers.modes.propriety import Improper, require_proper_beyond
 from pymc_lgs.samplers.modes.search import Funnel, Modes, find_modes
-from pymc_lgs.samplers.target import SamplerFailed, Target
-from pymc_lgs.samplers.walkers import Gradient
-from pymc_lgs.solvers.parametric.fast import TOLERANCE
+from pymc_lgs.samplers.target import Hyperprior, SamplerFailed, Target
 
 _ERROR_WITH_FALLBACK, _ERROR_WITHOUT_FALLBACK = 1e-3, 1e-2
 _NEGLIGIBLE_DRAWS = 4  # by an estimate that errs high where the density falls
@@ -25,6 +30,9 @@ _HOPELESS_DROP = 12.0
 _USUAL_POINTS = 4000
 _WHOLE_STEPS = np.r_[-8:0, 1:9]
 _FIRST_CHECK = 32
+
+_ELEMENTWISE = (LogTransform, LogOddsTransform, IntervalTransform, LogExpM1)
+_OF_SCALES = (LogTransform, CholeskyCorrTransform, CholeskyCovPacked)
 
 
 class MarginalTarget:
@@ -35,7 +43,7 @@ class MarginalTarget:
     """
 
     def __init__(self, marginal: Marginal) -> None:
-        self._marginal, self._prior = marginal, hyperprior(marginal.conditional)
+        self._marginal, self._prior = marginal, hyperprior(marginal.split)
         self._peak = self._best = self._rest_at_modes = -np.inf
         self._skipped = 0
 
@@ -43,9 +51,9 @@ class MarginalTarget:
         """Return the density, with or without the exact solver for what the fast route declines."""
         marginal, self._skipped = self._marginal, 0
         density = partial(marginal.log_density, integrate=partial(self._integral, fallback))
-        conditional = marginal.conditional
-        start = conditional.periods.wrapped(conditional.start)
-        return Target(density, start, conditional.discrete, marginal.cost, self._prior)
+        split = marginal.split
+        start = split.periods.wrapped(split.start)
+        return Target(density, start, split.discrete, marginal.cost, self._prior)
 
     def searched[T](self, search: Callable[[Target], T], is_easy: Callable[[T], bool]) -> T:
         """Return the result of a search, repeated with the exact solver if that may change it.
@@ -95,7 +103,7 @@ class MarginalTarget:
 
     def modes(self, rng: np.random.Generator, seconds: float, hints: Sequence[Array] = ()) -> Modes:
         """Return what `find_modes` does, and tune the integration to the heaviest mode."""
-        periods = self._marginal.conditional.periods
+        periods = self._marginal.split.periods
 
         def search(hints: Sequence[Array]) -> Modes:
             hints = [periods.wrapped(hint) for hint in hints]
@@ -106,7 +114,7 @@ class MarginalTarget:
             periods.avoid(points := np.array([mode.point for mode in found.modes]))
             found = search([*hints, *points])
         self._marginal.settle(found.modes[0].point)
-        rests, _ = self._marginal.conditional.evaluate(np.array([m.point for m in found.modes]))
+        rests, _ = self._marginal.split.evaluate(np.array([m.point for m in found.modes]))
         self._peak, self._rest_at_modes = found.modes[0].log_density, rests.min()
         return found
 
@@ -137,7 +145,7 @@ class MarginalTarget:
 
     def _failed_integers(self, mode: Array) -> Array:
         """Return failed points some whole steps from the mode, where proposals seldom go."""
-        axes = np.eye(len(mode))[self._marginal.conditional.discrete]
+        axes = np.eye(len(mode))[self._marginal.split.discrete]
         if not len(axes):
             return axes
         points = mode + np.multiply.outer(_WHOLE_STEPS, axes).reshape(-1, len(mode))
@@ -148,20 +156,18 @@ class MarginalTarget:
     def judge(self, failed: Array, typical: Array) -> None:
         """Raise `SamplerFailed` unless PyMC too has no density at failed points near the mass."""
         if len(failed):
-            judge = Judge(self._marginal.conditional)
+            judge = CompiledDensity(self._marginal.split)
             judge.confirm_impossible(failed)
             judge.confirm(typical[None])
 
     def names(self, marked: Array | None = None) -> str:
         """Name the hyperparameters, or those that have a marked coordinate."""
-        conditional = self._marginal.conditional
-        marks = conditional.unpack(
-            np.ones((1, len(conditional.start))) if marked is None else marked[None]
-        )
-        return quoted(v.rv.name for v, own in zip(conditional.hyperparameters, marks) if own.any())
+        split = self._marginal.split
+        marks = split.unpack(np.ones((1, len(split.start))) if marked is None else marked[None])
+        return quoted(v.rv.name for v, own in zip(split.hyperparameters, marks) if own.any())
 
     def _integral(self, fallback: bool, coefficients: Array, rest: Array) -> Array:
-        integrator, size = self._marginal.integrator, len(self._marginal.conditional.start)
+        integrator, size = self._marginal.integrator, len(self._marginal.split.start)
         values, errors = integrator.estimate(coefficients)
         # An error matters in proportion to the density, and not at all on a very steep slope.
         relaxed = np.minimum(_ERROR_WITH_FALLBACK * np.exp(self._peak - size - values - rest), 1)
@@ -183,5 +189,42 @@ class MarginalTarget:
     def _is_easy(self, found: Modes) -> bool:
         """Whether the modes are far from the points that need the exact solver."""
         marginal = self._marginal
-        coefficients = marginal.conditional.coefficients(np.array([m.point for m in found.modes]))
+        coefficients = marginal.split.coefficients(np.array([m.point for m in found.modes]))
         return bool((marginal.integrator.estimate(coefficients)[1] < TOLERANCE).all())
+
+
+def hyperprior(split: SplitModel) -> Hyperprior:
+    """Return the prior of ``theta``, with any Gaussian variable above it at zero."""
+    variables = split.hyperparameters
+    names = {v.rv.name for v in variables}
+    terms = [t.node for t in split.terms if t.name in names]
+    values = [v.value if isinstance(v.transform, _ELEMENTWISE) else v.input for v in variables]
+    inputs = [v.input for v in (*variables, *split.latents)]
+    zeros = [np.broadcast_to(0.0, (1, *v.input.shape)) for v in split.latents]
+
+    def function(outputs: list[Node]) -> Callable[[Array], Array]:
+        plan = Evaluator(outputs, inputs)
+        return lambda theta: side_by_side(plan(*split.unpack(theta), *zeros), len(theta))
+
+    density = function([total(terms)])
+    return Hyperprior(
+        lambda theta: density(theta)[:, 0],
+        function(values),
+        tuple(v.input.shape for v in variables),
+        _only_scales(split),
+    )
+
+
+def _only_scales(split: SplitModel) -> bool:
+    """Whether ``theta`` only weighs whole Gaussian terms, and shapes no kernel or design."""
+    size = len(split.start)
+    elsewhere = any(
+        term.role in ("likelihood", "potential") and not term.node.sources & split.latent_bits
+        for term in split.terms
+    )
+    scales = all(
+        isinstance(v.transform, _OF_SCALES) or is_packed_factor(v.transform, v.value.shape)
+        for v in split.hyperparameters
+    )
+    coefficients = sum(node.size for node in split.coefficient_nodes)
+    return scales and not elsewhere and coefficients <= 2 * (size + 1) ** 2

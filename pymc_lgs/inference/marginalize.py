@@ -9,22 +9,27 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
 
-from pymc_lgs.analysis.conditional import Conditional, total
 from pymc_lgs.analysis.omissions import require_icar_factors
-from pymc_lgs.analysis.report import examine
-from pymc_lgs.analysis.traced_model import root_model
-from pymc_lgs.arrays import Array, Seed
+from pymc_lgs.analysis.partition import examine
+from pymc_lgs.analysis.split import SplitModel, total
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.symbolic import restate
-from pymc_lgs.inference.consistency import is_sampled, marginal_near, require_posterior
 from pymc_lgs.inference.draws import Recorder
-from pymc_lgs.inference.far_inputs import with_centred_kernels
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.provenance import require_same_fit, variable_draws
+from pymc_lgs.inference.provenance import (
+    is_sampled,
+    marginal_near,
+    require_posterior,
+    require_same_fit,
+    variable_draws,
+)
 from pymc_lgs.inference.results import Labels, reported
-from pymc_lgs.process import public
+from pymc_lgs.model.far_inputs import with_centred_kernels
+from pymc_lgs.model.traced import root_model
+from pymc_lgs.runtime.arrays import Array, Seed
+from pymc_lgs.runtime.process import public
 
 
 @public
@@ -51,7 +56,7 @@ def marginalize(model: Any = None) -> pm.Model:
     --------
     recover : Adds the Gaussian variables to a trace of this model.
     """
-    return with_centred_kernels(marginal_model(Marginal(split(model))))
+    return with_centred_kernels(marginal_model(Marginal(split_model(model))))
 
 
 @public
@@ -79,37 +84,37 @@ def recover(
     xarray.DataTree
         A copy of `idata` with the original model's variables and data.
     """
-    conditional = split(model)
-    require_same_fit(idata, conditional.traced, "Sample again.")
+    split = split_model(model)
+    require_same_fit(idata, split.traced, "Sample again.")
     if is_sampled(idata):
-        require_posterior(idata, conditional, hyperparameter_draws(idata, conditional))
-    names = reported(conditional.traced.model, var_names)
-    return recovered(idata, conditional, names, np.random.default_rng(random_seed))
+        require_posterior(idata, split, hyperparameter_draws(idata, split))
+    names = reported(split.traced.model, var_names)
+    return recovered(idata, split, names, np.random.default_rng(random_seed))
 
 
-def split(model: Any) -> Conditional:
-    """Return a model's `Conditional`, or raise if it has no Gaussian variable."""
+def split_model(model: Any) -> SplitModel:
+    """Return a model's `SplitModel`, or raise if it has no Gaussian variable."""
     analysis, traced = examine(root_model(model))
     if traced is None or not analysis.gaussian:
         raise analysis.refusal("No variable of this model can be integrated exactly.")
     require_icar_factors(traced)
-    return Conditional(traced, analysis.gaussian)
+    return SplitModel(traced, analysis.gaussian)
 
 
-def hyperparameter_draws(idata: xr.DataTree, conditional: Conditional) -> dict[Node, Array]:
+def hyperparameter_draws(idata: xr.DataTree, split: SplitModel) -> dict[Node, Array]:
     """Return a trace's draws of each hyperparameter's value, chain after chain."""
-    return variable_draws(idata, conditional.traced, conditional.hyperparameters)
+    return variable_draws(idata, split.traced, split.hyperparameters)
 
 
 def recovered(
-    idata: xr.DataTree, conditional: Conditional, names: list[str], rng: np.random.Generator
+    idata: xr.DataTree, split: SplitModel, names: list[str], rng: np.random.Generator
 ) -> xr.DataTree:
     """Return a copy of a trace of the hyperparameters, with the named variables."""
-    source, given = idata["posterior"], hyperparameter_draws(idata, conditional)
+    source, given = idata["posterior"], hyperparameter_draws(idata, split)
     chains, draws = source.sizes["chain"], source.sizes["draw"]
-    recorder = Recorder(conditional, names, chains * draws)
-    marginal_near(conditional, given).record(recorder, given, chains * draws, rng)
-    whole = Labels(conditional.traced).tree(recorder.result(chains, draws), {})
+    recorder = Recorder(split, names, chains * draws)
+    marginal_near(split, given).record(recorder, given, chains * draws, rng)
+    whole = Labels(split.traced).tree(recorder.result(chains, draws), {})
     whole["posterior"].attrs.update(source.attrs)
     groups = {name: node.to_dataset() for name, node in idata.children.items()}
     groups |= {
@@ -125,35 +130,33 @@ def marginal_model(marginal: Marginal) -> pm.Model:
     """Build the PyMC model of a `Marginal`."""
     from pymc_lgs.inference.marginal_op import log_normalizer  # loads Numba
 
-    conditional = marginal.conditional
-    model, integrated = conditional.traced.model, set(conditional.gaussian)
-    conditional.verify(conditional.start)
-    mixed = {t.name for t in conditional.terms if t.node.sources & conditional.latent_bits}
+    split = marginal.split
+    model, integrated = split.traced.model, set(split.gaussian)
+    split.verify(split.start)
+    mixed = {t.name for t in split.terms if t.node.sources & split.latent_bits}
     observed = [rv for rv in model.observed_RVs if rv.name not in mixed]
     potentials = [potential for potential in model.potentials if potential.name not in mixed]
-    free = [variable.rv for variable in conditional.hyperparameters]
-    copies = _frozen_copies(conditional, [*free, *observed, *potentials])
+    free = [variable.rv for variable in split.hyperparameters]
+    copies = _frozen_copies(split, [*free, *observed, *potentials])
 
-    given = {v.value: _as_tensor(copies[v.rv]) for v in conditional.hyperparameters}
-    given |= {v.value: pt.zeros(v.value.shape) for v in conditional.latents}
+    given = {v.value: _as_tensor(copies[v.rv]) for v in split.hyperparameters}
+    given |= {v.value: pt.zeros(v.value.shape) for v in split.latents}
     own = [
         t.node
-        for t in conditional.terms
-        if t.name in integrated and not t.node.sources & conditional.latent_bits
+        for t in split.terms
+        if t.name in integrated and not t.node.sources & split.latent_bits
     ]
     # A remaining variable with a Gaussian parent keeps its prior with that parent at zero, and
     # this cancels it: the true prior is inside the integral.
-    stand_ins = [
-        t.node for t in conditional.terms if t.role == "prior" and t.name in mixed - integrated
-    ]
-    added = ops.checked(total(own), "", -np.inf, *conditional.conditions)
-    plus, minus, *parts = restate([added, total(stand_ins), *conditional.coefficient_nodes], given)
+    stand_ins = [t.node for t in split.terms if t.role == "prior" and t.name in mixed - integrated]
+    added = ops.checked(total(own), "", -np.inf, *split.conditions)
+    plus, minus, *parts = restate([added, total(stand_ins), *split.coefficient_nodes], given)
     coefficients = pt.concatenate([part.ravel().astype("float64") for part in parts])
     integral = log_normalizer(marginal.integrator, coefficients)
 
     with pm.Model(model=None) as reduced:
         for dim, length in model.dim_lengths.items():
-            size = int(constant(conditional.traced.tracer(length)))
+            size = int(constant(split.traced.tracer(length)))
             reduced.add_coord(dim, model.coords.get(dim), length=size)
         for rv in free:
             reduced.register_rv(
@@ -165,7 +168,7 @@ def marginal_model(marginal: Marginal) -> pm.Model:
                 initval=model.rvs_to_initial_values.get(rv),
             )
         for rv in observed:
-            data = _frozen(rv, conditional.traced.tracer(rv))
+            data = _frozen(rv, split.traced.tracer(rv))
             reduced.register_rv(
                 copies[rv], rv.name, observed=data, dims=model.named_vars_to_dims.get(rv.name)
             )
@@ -192,10 +195,10 @@ def _frozen(variable: Any, node: Node, value: Any = None) -> Any:
     return kind.make_constant(data.astype(variable.type.dtype))
 
 
-def _frozen_copies(conditional: Conditional, outputs: list[Any]) -> dict[Any, Any]:
+def _frozen_copies(split: SplitModel, outputs: list[Any]) -> dict[Any, Any]:
     """Copy part of the model's graph, with constants for its data and zeros for its latents."""
-    traced = conditional.traced
-    copies = {v.rv: _frozen(v.rv, v.value, np.zeros(v.value.shape)) for v in conditional.latents}
+    traced = split.traced
+    copies = {v.rv: _frozen(v.rv, v.value, np.zeros(v.value.shape)) for v in split.latents}
     data = {rv: _frozen(rv, traced.tracer(rv)) for rv in traced.model.observed_RVs}
 
     def parents(variable: Any) -> list[Any]:

@@ -13,25 +13,24 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.degree import Degrees
-from pymc_lgs.analysis.traced_model import UnreadableModelError
-from pymc_lgs.arrays import Seed
+from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.gaussian import Gaussian, Layout, deviations
 from pymc_lgs.graph import ops
+from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
 from pymc_lgs.inference.draws import Recorder, chunks, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
-from pymc_lgs.inference.results import Labels, reported
+from pymc_lgs.inference.results import Labels, reported, summary_table
 from pymc_lgs.inference.reuse import declare
-from pymc_lgs.inference.snapshot import Snapshot
 from pymc_lgs.inference.solving import NO_THETA, solved
-from pymc_lgs.inference.summary import summary_table
 from pymc_lgs.inference.updating import History, updated
-from pymc_lgs.newdata.seal import Seal
-from pymc_lgs.process import public
+from pymc_lgs.model.snapshot import Snapshot
+from pymc_lgs.model.traced import UnreadableModelError
+from pymc_lgs.runtime.arrays import Seed
+from pymc_lgs.runtime.checksums import Checksums
+from pymc_lgs.runtime.process import public
 
 
 @public
@@ -53,33 +52,31 @@ class Posterior:
     """
 
     def __init__(
-        self, conditional: Conditional, history: History | None = None, *, lasting: bool = True
+        self, split: SplitModel, history: History | None = None, *, lasting: bool = True
     ) -> None:
-        self._solved = solved(conditional)
-        conditional, self._solution = self._solved.conditional, self._solved.solution
-        self._conditional, self._traced, self._history = conditional, conditional.traced, history
+        self._solved = solved(split)
+        split, self._solution = self._solved.split, self._solved.solution
+        self._split, self._traced, self._history = split, split.traced, history
         self._traced.model = Snapshot(self._traced)
         # One that is used at once and dropped is spared the pass over the data.
-        self._seal = self._traced.model.seal() if lasting else Seal()
+        self._checksums = self._traced.model.checksums() if lasting else Checksums()
         self._forgotten = history.forgotten if history else frozenset()
         self._model = self._traced.model.without(self._forgotten)
         self._labels = Labels(self._traced, self._model)
         self._lock = threading.RLock()  # the traced graph grows as it is asked for more
         self._gaussians: dict[str, Gaussian] = {}
-        self.names = list(conditional.gaussian)
+        self.names = list(split.gaussian)
         self.method = self._solution.method
-        self.log_normalizer = float(
-            self._solution.log_normalizer + conditional.evaluate(NO_THETA)[0][0]
-        )
+        self.log_normalizer = float(self._solution.log_normalizer + split.evaluate(NO_THETA)[0][0])
         if not np.isfinite(self.log_normalizer):
-            raise conditional.not_finite()
+            raise split.not_finite()
 
     @cached_property
     def log_evidence(self) -> float:
         """The log probability of the data, log p(y). An improper prior raises a ValueError."""
-        self._seal_for(self.names).check()
+        self._checksums_for(self.names).check()
         with self._lock:
-            return self.log_normalizer - log_prior_mass(self._conditional, NO_THETA[0])
+            return self.log_normalizer - log_prior_mass(self._split, NO_THETA[0])
 
     def __getitem__(self, name: str) -> Gaussian:
         with self._lock:
@@ -162,11 +159,11 @@ class Posterior:
         xarray.DataTree
         """
         require_counts(draws=draws, chains=chains)
-        self._seal.check()
+        self._checksums.check()
         began, rng, count = time.perf_counter(), np.random.default_rng(random_seed), draws * chains
         with self._lock:
-            recorder = Recorder(self._conditional, reported(self._model, var_names), count)
-            mean, needed = self._solution.mean, self._conditional.plan(recorder.needs)()
+            recorder = Recorder(self._split, reported(self._model, var_names), count)
+            mean, needed = self._solution.mean, self._split.plan(recorder.needs)()
         for rows in chunks(count, recorder.width):
             z = deviations(self._solution, rows.stop - rows.start, rng)
             z += mean
@@ -205,10 +202,10 @@ class Posterior:
         ValueError
             If the batch is not just more rows that are independent given the latents.
         """
-        self._seal.check()
+        self._checksums.check()
         with self._lock:
-            conditional, history = updated(self._traced, self._seen, data, coords)
-        return Posterior(conditional, history)
+            split, history = updated(self._traced, self._seen, data, coords)
+        return Posterior(split, history)
 
     def as_prior(self, *names: str, name: str = "carried") -> dict[str, Any]:
         """Add variables to the enclosing ``with pm.Model()``, with this joint distribution.
@@ -231,16 +228,16 @@ class Posterior:
         return declare(means, self.joint(*names), self._model.dim_lengths, name)
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Conditional, frozenset[str]]]:
+    def opened(self) -> Iterator[tuple[SplitModel, frozenset[str]]]:
         """Lend the library the density, and the names whose rows an update has dropped."""
-        self._seal.check()
+        self._checksums.check()
         with self._lock:
-            yield self._conditional, self._forgotten
+            yield self._split, self._forgotten
 
     def __reduce__(self) -> tuple:
         # The factorisation is redone on loading, because traced nodes belong to one process.
-        self._seal.check()
-        used = {term.node for term in self._conditional.terms}
+        self._checksums.check()
+        used = {term.node for term in self._split.terms}
         kept = [term.node in used for term in self._traced.terms]
         with self._lock:
             history = self._history and self._seen
@@ -254,15 +251,15 @@ class Posterior:
         return f"Posterior of {quoted(self.names)} (log normalizer {self.log_normalizer:.6g})"
 
     def _gaussian(self, names: Sequence[str], node: Node, layout: Layout) -> Gaussian:
-        seal = self._seal_for(names)
-        seal.check()
-        return self._solved.gaussian(node, layout)._sealed(seal)
+        checksums = self._checksums_for(names)
+        checksums.check()
+        return self._solved.gaussian(node, layout)._checking(checksums)
 
-    def _seal_for(self, names: Sequence[str]) -> Seal:
+    def _checksums_for(self, names: Sequence[str]) -> Checksums:
         """Return what reading some variables must check. A few latents need only their factor."""
         variables = [self._traced.variables.get(name) for name in names]
         plain = all(v is not None and not v.has_own_coordinates for v in variables)
-        return self._seal.for_factor(len(self._solution.mean)) if plain else self._seal
+        return self._checksums.for_factor(len(self._solution.mean)) if plain else self._checksums
 
     def _affine(self, name: str) -> Node:
         if name in self._forgotten:
@@ -278,9 +275,7 @@ class Posterior:
         try:
             with self._lock:
                 node = self._traced.node(name)
-            if not (
-                node.sources & RANDOM or Degrees(self._conditional.latent_bits).faults(node, 1)
-            ):
+            if not (node.sources & RANDOM or Degrees(self._split.latent_bits).faults(node, 1)):
                 return node
         except UnreadableModelError:
             pass
@@ -293,6 +288,6 @@ class Posterior:
 def _loaded(snapshot: bytes, kept: list[bool], history: History | None) -> Posterior:
     traced = cloudpickle.loads(snapshot).traced()
     if history is not None:
-        return Posterior(history.conditional(traced), history)
+        return Posterior(history.split(traced), history)
     terms = list(compress(traced.terms, kept))
-    return Posterior(Conditional(traced, list(traced.variables), terms))
+    return Posterior(SplitModel(traced, list(traced.variables), terms))

@@ -11,31 +11,29 @@ from math import lgamma
 import numpy as np
 from pymc.distributions.multivariate import ICARRV
 
-from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.degree import Degrees
 from pymc_lgs.analysis.priors import is_improper, is_normalised, is_sorted_sample, parameter_checks
-from pymc_lgs.analysis.traced_model import Term, TracedModel, Variable
-from pymc_lgs.arrays import Array
+from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph import ops
+from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
-from pymc_lgs.solvers.choose import solve
+from pymc_lgs.model.traced import Term, TracedModel, Variable
+from pymc_lgs.runtime.arrays import Array
 
 _PROBES, _REACH = 64, 8.0
 
 
-def log_prior_mass(conditional: Conditional, theta: Array) -> float:
+def log_prior_mass(split: SplitModel, theta: Array) -> float:
     """Return the log integral of the prior, given any point `theta` of positive density.
 
     The part that `unsolved_prior` returns is left out.
     """
-    traced = conditional.traced
+    traced = split.traced
     if improper := [name for name, v in traced.variables.items() if is_improper(v, traced)]:
         raise improper_prior(improper)
-    known = dict(
-        zip((v.rv.name for v in conditional.hyperparameters), conditional.unpack(theta[None]))
-    )
-    unsolved, mass = _unsolved(traced, _failing_checks(conditional)), 0.0
+    known = dict(zip((v.rv.name for v in split.hyperparameters), split.unpack(theta[None])))
+    unsolved, mass = _unsolved(traced, _failing_checks(split)), 0.0
     for name, variable in traced.variables.items():
         if name in unsolved or is_normalised(variable, traced):
             continue
@@ -47,17 +45,17 @@ def log_prior_mass(conditional: Conditional, theta: Array) -> float:
     return mass
 
 
-def unsolved_prior(conditional: Conditional) -> Conditional | None:
+def unsolved_prior(split: SplitModel) -> SplitModel | None:
     """Return the priors whose mass has no closed form, with their ancestors', as a model."""
-    checks = _failing_checks(conditional)
-    if not (names := _unsolved(conditional.traced, checks)):
+    checks = _failing_checks(split)
+    if not (names := _unsolved(split.traced, checks)):
         return None
-    part = copy(conditional.traced)
+    part = copy(split.traced)
     part.variables = {name: v for name, v in part.variables.items() if name in names}
     part.terms = list(dict.fromkeys(t for n in part.variables for t in _own_terms(part, n)))
     if checks:
         part.terms.append(Term(names[-1], "prior", ops.checked(literal(0.0), "", -np.inf, *checks)))
-    return Conditional(part, [name for name in conditional.gaussian if name in names])
+    return SplitModel(part, [name for name in split.gaussian if name in names])
 
 
 def improper_prior(names: Sequence[str]) -> ValueError:
@@ -68,15 +66,15 @@ def improper_prior(names: Sequence[str]) -> ValueError:
     )
 
 
-def _failing_checks(conditional: Conditional) -> list[Node]:
+def _failing_checks(split: SplitModel) -> list[Node]:
     """Return the priors' checks that a parent can fail, as a Normal does that serves as a scale."""
-    variables = conditional.traced.variables
-    priors = [t for t in conditional.terms if t.role == "prior" and t.name in variables]
+    variables = split.traced.variables
+    priors = [t for t in split.terms if t.role == "prior" and t.name in variables]
     if not (checks := [c for t in priors for c in parameter_checks(t.node, variables[t.name])]):
         return []
-    start = conditional.start
+    start = split.start
     spread = np.random.default_rng(0).uniform(-_REACH, _REACH, (_PROBES, len(start)))
-    holds = conditional.plan(checks)(*conditional.unpack(start + spread * np.fmax(1, abs(start))))
+    holds = split.plan(checks)(*split.unpack(start + spread * np.fmax(1, abs(start))))
     return [check for check, batch in zip(checks, holds) if not batch.all()]
 
 
@@ -117,14 +115,14 @@ def _is_gaussian(traced: TracedModel, name: str) -> bool:
 
 def log_mass(traced: TracedModel, name: str, known: dict[str, Array]) -> float:
     """Integrate a Gaussian density over its variable, at two values of the variables above it."""
-    own = Conditional(traced, [name], _own_terms(traced, name))
+    own = SplitModel(traced, [name], _own_terms(traced, name))
     values = [known.get(v.rv.name, np.zeros(v.input.size)).ravel() for v in own.hyperparameters]
     theta = np.concatenate([[], *values])
     # Unequal steps, so that a ratio of two parameters changes too.
     steps = 1e-3 * (2 + np.cos(np.arange(len(theta)))) * ~own.discrete
     rests, coefficients = own.evaluate(own.periods.wrapped(np.stack([theta, theta + steps])))
     try:
-        masses = [solve(own.family.at(c)).log_normalizer + r for r, c in zip(rests, coefficients)]
+        masses = [solve(own.problem.at(c)).log_normalizer + r for r, c in zip(rests, coefficients)]
     except UnidentifiedError:
         raise improper_prior([name]) from None
     if not abs(masses[1] - masses[0]) <= 1e-7 + 1e-12 * abs(masses[0]):

@@ -1,9 +1,10 @@
-"""Draws in the `DataTree` that `pm.sample` returns."""
+"""Draws in the `DataTree` that `pm.sample` returns, and tables as ArviZ writes them."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
-from itertools import count
+from itertools import count, product
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ import xarray as xr
 from pymc.backends.arviz import coords_and_dims_for_inferencedata
 from pytensor.graph.traversal import ancestors
 
-from pymc_lgs.analysis.traced_model import TracedModel
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
-from pymc_lgs.gaussian import Layout
+from pymc_lgs.gaussian import Gaussian, Layout
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape
-from pymc_lgs.limits import COPIED_ELEMENTS
+from pymc_lgs.model.traced import TracedModel
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import COPIED_ELEMENTS
 
 _VERSION = version("pymc-lgs")
 _SAMPLE_DIMS = ("chain", "draw")
@@ -116,3 +117,24 @@ def reported(model: Any, var_names: Sequence[str] | None) -> list[str]:
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(names)}.")
     return [name for name in names if name in wanted]
+
+
+def summary_table(gaussians: Sequence[Gaussian], ci_prob: float) -> pd.DataFrame:
+    """Return the mean, sd and central interval of each element of labelled Gaussians."""
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"`ci_prob` must lie between 0 and 1, not {ci_prob}.")
+    mean, sd = (
+        np.concatenate([[], *(getattr(each, field).to_numpy().ravel() for each in gaussians)])
+        for field in ("mean", "sd")
+    )
+    reach, label = NormalDist().inv_cdf((1 + ci_prob) / 2) * sd, f"eti{100 * ci_prob:g}"
+    columns = {"mean": mean, "sd": sd, f"{label}_lb": mean - reach, f"{label}_ub": mean + reach}
+    return pd.DataFrame(columns, [row for each in gaussians for row in element_names(each.mean)])
+
+
+def element_names(array: xr.DataArray) -> list[str]:
+    """Return ``name[label, ...]`` for each element in C order."""
+    if not array.ndim:
+        return [str(array.name)]
+    labels = product(*(map(str, array[dim].to_numpy()) for dim in array.dims))
+    return [f"{array.name}[{', '.join(label)}]" for label in labels]

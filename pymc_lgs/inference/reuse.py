@@ -9,9 +9,9 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_lgs.errors import quoted
+from pymc_lgs.factors.dense import pivoted_root
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.newdata.labels import as_index, positions
-from pymc_lgs.solvers.pivoted import pivoted_root
 
 
 def declare(

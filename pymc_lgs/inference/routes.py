@@ -2,26 +2,29 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from rich.console import Console
+from rich.progress import Progress
+from rich.theme import Theme
 
-from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.report import Analysis
-from pymc_lgs.analysis.traced_model import TracedModel
+from pymc_lgs.analysis.partition import Analysis
+from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import TooLargeError
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import UntraceableError, ordered
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.hyperparameters import Hyperparameters, Samplers
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.progress import progress_bar
+from pymc_lgs.inference.nuts_cost import nuts_is_faster
 from pymc_lgs.inference.results import Labels
-from pymc_lgs.inference.rivalry import nuts_is_faster
-from pymc_lgs.process import warn
+from pymc_lgs.model.traced import TracedModel
+from pymc_lgs.runtime.process import warn
 from pymc_lgs.samplers.modes.search import Funnel
 from pymc_lgs.samplers.target import SamplerFailed
 
@@ -29,6 +32,8 @@ _log = logging.getLogger("pymc_lgs")
 
 _FEW_HYPERPARAMETERS = 20
 _MOST_WITHOUT_GRADIENT = 48
+
+_QUIET_SECONDS = 1.5
 
 
 def sample_conditional(
@@ -51,19 +56,19 @@ def sample_conditional(
     if hyperparameters > _FEW_HYPERPARAMETERS and 4 * latents < hyperparameters:
         return None
     try:
-        marginal = Marginal(Conditional(traced, analysis.gaussian))
+        marginal = Marginal(SplitModel(traced, analysis.gaussian))
     except TooLargeError as error:
         _log.info("Sampling the original model: %s", error)
         return None
     samplers = Samplers(marginal, rng, settings)
     independence = (samplers.independence_seconds, samplers.by_independence)
     hamiltonian = (samplers.hamiltonian_seconds, samplers.by_hamiltonian)
-    candidates = [] if marginal.conditional.discrete.any() else [hamiltonian]
+    candidates = [] if marginal.split.discrete.any() else [hamiltonian]
     if hyperparameters <= _MOST_WITHOUT_GRADIENT:
         candidates.insert(0 if hyperparameters <= _FEW_HYPERPARAMETERS else 1, independence)
     with marginal.threads():
         for seconds, sampler in candidates:
-            recorder = Recorder(marginal.conditional, names, settings["draws"] * settings["chains"])
+            recorder = Recorder(marginal.split, names, settings["draws"] * settings["chains"])
             try:
                 if nuts_is_faster(marginal, seconds(), rng, settings):
                     _log.info("Sampling the original model, which should be faster.")
@@ -91,13 +96,13 @@ def _completed(
     settings: dict[str, Any],
 ) -> xr.DataTree:
     """Draw the hyperparameters with `sampler`, and then the latents."""
-    began, conditional = time.perf_counter(), marginal.conditional
+    began, split = time.perf_counter(), marginal.split
     chains, draws = settings["chains"], settings["draws"]
     shown = settings["progressbar"] and not settings.get("quiet")
     with progress_bar(shown, settings.get("progressbar_theme")) as show:
         theta, stats, attrs = sampler(partial(show, "Hyperparameters"))
-        batches = conditional.unpack(theta.reshape(chains * draws, -1))
-        given = {v.input: batch for v, batch in zip(conditional.hyperparameters, batches)}
+        batches = split.unpack(theta.reshape(chains * draws, -1))
+        given = {v.input: batch for v, batch in zip(split.hyperparameters, batches)}
         try:
             marginal.record(
                 recorder,
@@ -111,9 +116,35 @@ def _completed(
                 raise
             chains, draws = max(1, recorder.filled // draws), min(draws, recorder.filled)
             warn(f"Interrupted: returning {chains} x {draws} draws.")
-    return Labels(conditional.traced).tree(
+    return Labels(split.traced).tree(
         recorder.result(chains, draws),
         {name: values[:chains, :draws] for name, values in stats.items()},
         sampling_time=time.perf_counter() - began,
         **attrs,
     )
+
+
+@contextmanager
+def progress_bar(shown: object, theme: object = None) -> Iterator[Callable[[str, float], None]]:
+    """Yield a function that takes the name of a stage and the fraction of it that is done."""
+    bar = Progress(
+        # On rich's own console, a bar that starts inside the user's is drawn beneath it.
+        console=Console(theme=theme) if isinstance(theme, Theme) else None,
+        # Bars in two threads would each put back the other's streams.
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    began, stages = time.monotonic(), {}
+
+    def update(stage: str, fraction: float) -> None:
+        if shown and time.monotonic() - began > _QUIET_SECONDS:
+            if stage not in stages:
+                bar.start()
+                stages[stage] = bar.add_task(stage, total=1)
+            bar.update(stages[stage], completed=fraction)
+
+    try:
+        yield update
+    finally:
+        if stages:
+            bar.stop()

@@ -7,19 +7,19 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
-from pymc_lgs.analysis.report import Analysis, examine
-from pymc_lgs.analysis.traced_model import TracedModel, root_model
-from pymc_lgs.arrays import Seed
+from pymc_lgs.analysis.partition import Analysis, examine
+from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference import bambi, options
-from pymc_lgs.inference.additions import Additions
 from pymc_lgs.inference.draws import require_counts
-from pymc_lgs.inference.far_inputs import with_centred_kernels
 from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
+from pymc_lgs.inference.options import Additions
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.process import public
-from pymc_lgs.solvers import blas
+from pymc_lgs.model.far_inputs import with_centred_kernels
+from pymc_lgs.model.traced import TracedModel, root_model
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Seed
+from pymc_lgs.runtime.process import public
 
 
 @public
@@ -114,7 +114,7 @@ def _integrated(
 ) -> xr.DataTree | None:
     """Return draws by the best route that integrates, or None if there is none."""
     if analysis.kind == "exact":
-        exact = Posterior(Conditional(traced, analysis.gaussian), lasting=False)
+        exact = Posterior(SplitModel(traced, analysis.gaussian), lasting=False)
         return exact.sample(settings["draws"], settings["chains"], rng, names)
 
     count = settings["draws"] * settings["chains"]

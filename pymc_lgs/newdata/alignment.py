@@ -7,10 +7,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
-from pymc_lgs.newdata.labels import as_index, is_numbering, kind_of, positions
-from pymc_lgs.newdata.tables import labels_of, loaded, transposed
+from pymc_lgs.newdata.labels import (
+    as_index,
+    is_numbering,
+    kind_of,
+    labels_of,
+    loaded,
+    positions,
+    transposed,
+)
+from pymc_lgs.runtime.arrays import Array
 
 _ADVICE = "Pass a plain array to match by position."
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from pymc_lgs.analysis.partition import partition
-from pymc_lgs.analysis.traced_model import Term, TracedModel
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
+from pymc_lgs.model.lineage import all_inputs, lineage
+from pymc_lgs.model.traced import Term, TracedModel
 from pymc_lgs.newdata import guards
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.joining import joined
-from pymc_lgs.newdata.lineage import all_inputs, lineage
 from pymc_lgs.newdata.merging import Merged, agree, corner, is_old
 
 DATA_ROLES = ("likelihood", "potential")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.newdata.labels import kind_of
+from pymc_lgs.runtime.arrays import Array
 
 _MOST_STEPS = 2 * 10**7
 # Labels that are mostly apart lie on a calendar only if they fill at least this share of it.

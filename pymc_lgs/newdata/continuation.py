@@ -18,19 +18,19 @@ from pytensor.tensor.random.basic import NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from scipy.linalg import solve_triangular
 
-from pymc_lgs.analysis.coefficients import Coefficients
-from pymc_lgs.analysis.conditional import side_by_side
-from pymc_lgs.analysis.extraction import Extraction
-from pymc_lgs.arrays import Array
+from pymc_lgs.analysis.extract.coefficients import Coefficients
+from pymc_lgs.analysis.extract.extraction import Extraction
+from pymc_lgs.analysis.split import side_by_side
+from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.node import Node, Shape
 from pymc_lgs.graph.trace import RANDOM, Tracer
-from pymc_lgs.newdata.lineage import operation
-from pymc_lgs.solvers.choose import solve
-from pymc_lgs.solvers.parametric.choose import integrator
-from pymc_lgs.solvers.parametric.family import Family
-from pymc_lgs.solvers.parametric.form import CONSTANT, Entries, Form
+from pymc_lgs.integration.choose import integrator
+from pymc_lgs.model.lineage import operation
+from pymc_lgs.problem.parametric import ParametricProblem
+from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
+from pymc_lgs.runtime.arrays import Array
 
 _LOST_VARIANCE = 1e-6
 
@@ -230,8 +230,8 @@ class FromDensity:
     def __init__(self, density: Node, unknown: Node) -> None:
         extraction = Extraction([density], [unknown])
         self.fresh = Fresh(unknown, list(extraction.table.nodes), self._draw, density)
-        self.implied, self._whole = bool(extraction.implied), extraction.family
-        self._family, self._used = _without_constants(extraction.family)
+        self.implied, self._whole = bool(extraction.implied), extraction.problem
+        self._problem, self._used = _without_constants(extraction.problem)
         self._integrator: Any = None
 
     def log_integral(self, needs: Sequence[Array]) -> float:
@@ -240,17 +240,17 @@ class FromDensity:
 
     def _draw(self, rng: np.random.Generator, size: Shape, batches: Sequence[Array]) -> Array:
         coefficients = side_by_side(batches, size[0])[:, self._used]
-        self._integrator = self._integrator or integrator(self._family, coefficients[0])
+        self._integrator = self._integrator or integrator(self._problem, coefficients[0])
         return self._integrator.draw(coefficients, np.ones(size[0], int), rng).reshape(size)
 
 
-def _without_constants(family: Family) -> tuple[Family, Array]:
+def _without_constants(problem: ParametricProblem) -> tuple[ParametricProblem, Array]:
     """Drop what only old elements enter, and return which coefficients are still in use."""
-    every = np.arange(family.coefficient_count)
-    if any(block.partner or block.residual.products for block in family.blocks):
-        return family, every
+    every = np.arange(problem.coefficient_count)
+    if any(block.partner or block.residual.products for block in problem.blocks):
+        return problem, every
     blocks = []
-    for block in family.blocks:
+    for block in problem.blocks:
         entries = block.residual.entries
         rows = np.unique(entries.row[entries.column != CONSTANT])
         entries = entries.take(np.isin(entries.row, rows))
@@ -260,15 +260,17 @@ def _without_constants(family: Family) -> tuple[Family, Array]:
         weights, ids = (np.broadcast_to(x, block.residual.rows)[rows] for x in block[1:3])
         if len(rows):
             blocks.append(
-                block._replace(residual=Form(len(rows), entries), weights=weights, coefficient=ids)
+                block._replace(
+                    residual=ParametricMap(len(rows), entries), weights=weights, coefficient=ids
+                )
             )
-    linear = family.remainder.entries.take(family.remainder.entries.column != CONSTANT)
+    linear = problem.remainder.entries.take(problem.remainder.entries.column != CONSTANT)
     ids = [linear.coefficient_ids(), *(b.residual.entries.coefficient for b in blocks)]
     used = np.unique(np.concatenate([[0], *ids, *(b.coefficient for b in blocks)]))
 
-    def renumbered(form: Form) -> Form:
+    def renumbered(form: ParametricMap) -> ParametricMap:
         ids = np.searchsorted(used, form.entries.coefficient_ids())
-        return Form(form.rows, form.entries._replace(coefficient=ids))
+        return ParametricMap(form.rows, form.entries._replace(coefficient=ids))
 
     blocks = [
         b._replace(
@@ -276,7 +278,7 @@ def _without_constants(family: Family) -> tuple[Family, Array]:
         )
         for b in blocks
     ]
-    remainder = renumbered(Form(1, linear))
+    remainder = renumbered(ParametricMap(1, linear))
     return replace(
-        family, coefficient_count=len(used), blocks=tuple(blocks), remainder=remainder
+        problem, coefficient_count=len(used), blocks=tuple(blocks), remainder=remainder
     ), used

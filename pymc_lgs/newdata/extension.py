@@ -9,23 +9,23 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.tensor.random.basic import MvNormalRV
 
-from pymc_lgs.analysis.conditional import total
-from pymc_lgs.analysis.degree import Degrees
-from pymc_lgs.analysis.densities import log_densities
 from pymc_lgs.analysis.partition import distribution_name
-from pymc_lgs.analysis.restatements import restated_density
-from pymc_lgs.arrays import Array
+from pymc_lgs.analysis.split import total
 from pymc_lgs.graph import ops
+from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, literal, ordered
 from pymc_lgs.graph.trace import RANDOM, translate
+from pymc_lgs.model.densities import log_densities
+from pymc_lgs.model.lineage import all_inputs, factored_kernel, value_inputs
+from pymc_lgs.model.restatements import restated_density
 from pymc_lgs.newdata import continuation, guards
 from pymc_lgs.newdata.continuation import Fresh
-from pymc_lgs.newdata.lineage import all_inputs, factored_kernel, value_inputs
 from pymc_lgs.newdata.merging import Merged, is_old
+from pymc_lgs.runtime.arrays import Array
 
 
-class Extension:
+class ExtendedModel:
     """Traces a model on merged data, and checks as it goes that the fitted part is unchanged.
 
     A free variable keeps its old node, which grows where the variable has new elements. An

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape
+from pymc_lgs.model.lineage import kernel_inputs
 from pymc_lgs.newdata.change import Change, Key
 from pymc_lgs.newdata.labels import conformed, positions
-from pymc_lgs.newdata.lineage import kernel_inputs
+from pymc_lgs.runtime.arrays import Array
 
 _WITNESSES = 16
 

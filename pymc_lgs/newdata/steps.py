@@ -16,11 +16,11 @@ from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.subtensor import Subtensor
 from pytensor.xtensor.reduction import XCumReduce
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.node import ordered
+from pymc_lgs.model.lineage import all_inputs, operation
 from pymc_lgs.newdata.calendar import Calendar, as_times, calendars, spelt
 from pymc_lgs.newdata.labels import conformed, kind_of
-from pymc_lgs.newdata.lineage import all_inputs, operation
+from pymc_lgs.runtime.arrays import Array
 
 # Months differ in length by this factor, with a margin.
 _UNEVEN = 1.2

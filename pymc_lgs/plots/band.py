@@ -6,9 +6,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from pymc_lgs.plots.canvas import DATA_COLOUR, axes_or_new, one_per_element, probability
-from pymc_lgs.plots.marginals import marginals_of
-from pymc_lgs.process import public
+from pymc_lgs.plots.marginals import (
+    DATA_COLOUR,
+    axes_or_new,
+    marginals_of,
+    one_per_element,
+    probability,
+)
+from pymc_lgs.runtime.process import public
 
 
 @public

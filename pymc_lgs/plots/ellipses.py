@@ -9,11 +9,10 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Ellipse
 from scipy import stats
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.inference.summary import element_names
-from pymc_lgs.plots.canvas import axes_or_new, probability
-from pymc_lgs.plots.marginals import marginals_of
-from pymc_lgs.process import public
+from pymc_lgs.inference.results import element_names
+from pymc_lgs.plots.marginals import axes_or_new, marginals_of, probability
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.process import public
 
 
 @public

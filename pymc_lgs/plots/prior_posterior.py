@@ -7,10 +7,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pymc_lgs.inference.summary import element_names
-from pymc_lgs.plots.canvas import add_shared_legend, density_panels
-from pymc_lgs.plots.marginals import Curve, marginals_of, variable_names
-from pymc_lgs.process import public, warn
+from pymc_lgs.inference.results import element_names
+from pymc_lgs.plots.marginals import (
+    Curve,
+    add_shared_legend,
+    density_panels,
+    marginals_of,
+    variable_names,
+)
+from pymc_lgs.runtime.process import public, warn
 
 # A vague prior is cut off at this many widths of the posterior, which would otherwise be a line.
 _WIDEST_VIEW = 2.5

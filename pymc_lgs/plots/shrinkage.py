@@ -8,11 +8,16 @@ import xarray as xr
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
-from pymc_lgs.plots.canvas import DATA_COLOUR, axes_or_new, one_per_element, probability
-from pymc_lgs.plots.marginals import marginals_of
-from pymc_lgs.process import public
+from pymc_lgs.plots.marginals import (
+    DATA_COLOUR,
+    axes_or_new,
+    marginals_of,
+    one_per_element,
+    probability,
+)
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.process import public
 
 _MOST_NAMED_GROUPS = 30
 

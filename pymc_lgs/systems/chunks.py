@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.precision.qr import slabs_of, triangle
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems.inputs import require_finite, responses
-from pymc_lgs.systems.roots import slabs_of, triangle
 
 _FAN_IN = 8
 

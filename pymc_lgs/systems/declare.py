@@ -10,11 +10,11 @@ import pytensor.sparse
 import pytensor.tensor as pt
 from scipy import linalg, sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.newdata.labels import as_index
-from pymc_lgs.solvers.problem import AffineMap
-from pymc_lgs.systems.inputs import Axis, is_symbolic
+from pymc_lgs.problem.fixed import AffineMap
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.systems.inputs import Dimension, is_symbolic
 from pymc_lgs.systems.prior import Prior
 from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, form_of
 
@@ -51,8 +51,8 @@ class Scale(NamedTuple):
 
     def declare(self, name: str, mean: Any, **options: Any) -> Any:
         """Add a normal variable to the model."""
-        family = pm.Normal if self.keyword == "sigma" else pm.MvNormal
-        return family(name, mu=mean, **{self.keyword: self.value}, **options)
+        problem = pm.Normal if self.keyword == "sigma" else pm.MvNormal
+        return problem(name, mu=mean, **{self.keyword: self.value}, **options)
 
 
 def enclosing_model() -> pm.Model:
@@ -76,7 +76,7 @@ def tensor_or_array(value: Any) -> Any:
     return value
 
 
-def add_dim(axis: Axis) -> str:
+def add_dim(axis: Dimension) -> str:
     """Add an axis to the model's coords, and return the name that it got."""
     model, dim = pm.modelcontext(None), axis.dim
     # Another system, or the user, may have taken the name for other labels.
@@ -106,7 +106,7 @@ def times(matrix: Any, vector: Any) -> Any:
     return pytensor.sparse.structured_dot(matrix, vector[:, None])[:, 0]
 
 
-def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Axis, dims: Any) -> Any:
+def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Dimension, dims: Any) -> Any:
     """Declare latents whose mean and spread are given. `dims` is None for one scalar."""
     if isinstance(spread, Diagonal) and not (regular := _is_regular(spread.variances)).all():
         return _declare_irregular(name, mean, spread.variances, regular, axis, dims)
@@ -169,12 +169,12 @@ def _select(value: Any, mask: Any) -> Any:
     return pt.broadcast_to(value, mask.shape)[mask] if value.ndim else value
 
 
-def _seen_axis(seen: Array, dims: tuple[str, ...]) -> Axis:
+def _seen_axis(seen: Array, dims: tuple[str, ...]) -> Dimension:
     """Return the axis of the values that are not missing, with their labels."""
     coords = pm.modelcontext(None).coords
     levels = [as_index(coords[dim])[at] for dim, at in zip(dims, np.nonzero(seen))]
     labels = levels[0] if len(dims) == 1 else pd.MultiIndex.from_arrays(levels)
-    return Axis(len(labels), f"{dims[0]}_seen", labels)
+    return Dimension(len(labels), f"{dims[0]}_seen", labels)
 
 
 def _is_regular(variances: Array) -> Array:
@@ -182,7 +182,7 @@ def _is_regular(variances: Array) -> Array:
 
 
 def _declare_irregular(
-    name: str, mean: Any, variances: Array, regular: Array, axis: Axis, dims: Any
+    name: str, mean: Any, variances: Array, regular: Array, axis: Dimension, dims: Any
 ) -> Any:
     """Declare independent latents of which some are flat or fixed."""
     if np.isinf(variances).all():

@@ -8,12 +8,11 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Layout
-from pymc_lgs.limits import COPIED_ELEMENTS
-from pymc_lgs.newdata.labels import as_index, positions
-from pymc_lgs.newdata.tables import labels_of
+from pymc_lgs.newdata.labels import as_index, labels_of, positions
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import COPIED_ELEMENTS
 
 
 def is_symbolic(value: Any) -> bool:
@@ -89,7 +88,7 @@ def _is_chosen(name: Any) -> bool:
     return isinstance(name, str) and not name.startswith("dim_")
 
 
-class Axis(NamedTuple):
+class Dimension(NamedTuple):
     """One dimension of a system, against which arguments are checked and aligned.
 
     Attributes
@@ -107,7 +106,7 @@ class Axis(NamedTuple):
     labels: pd.Index | None = None
 
     @classmethod
-    def of(cls, size: int, dim: str, *sources: tuple[Any, int]) -> "Axis":
+    def of(cls, size: int, dim: str, *sources: tuple[Any, int]) -> "Dimension":
         """Take labels and a name from the first fitting ``(argument, position)`` with labels."""
         for value, position in sources:
             labels = labels_of(value, position)
@@ -119,10 +118,10 @@ class Axis(NamedTuple):
             dim = str(name) if _is_chosen(name) else dim
         return cls(size, dim)
 
-    def labelled_by(self, y: Any) -> "Axis":
+    def labelled_by(self, y: Any) -> "Dimension":
         """Return the axis with the labels of one vector of readings, if it has none itself."""
         unlabelled = self.labels is None and getattr(y, "ndim", None) == 1
-        return Axis.of(self.size, self.dim, (y, 0)) if unlabelled else self
+        return Dimension.of(self.size, self.dim, (y, 0)) if unlabelled else self
 
     def align(self, values: Any, source: Any, position: int, name: str) -> Any:
         """Put one axis of `values`, which were read from `source`, in the order of the labels."""
@@ -190,7 +189,7 @@ class Axis(NamedTuple):
         return [str(label) for label in self.labels[which]]
 
 
-def layout_of(*axes: Axis) -> Layout:
+def layout_of(*axes: Dimension) -> Layout:
     """Return the layout of a result, which is labelled if any of its axes is."""
     shape = tuple(axis.size for axis in axes)
     coords = {axis.dim: axis.coords for axis in axes if axis.labels is not None}

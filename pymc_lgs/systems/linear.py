@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.newdata.tables import loading, transposed
-from pymc_lgs.process import public
-from pymc_lgs.systems.inputs import Axis, floats
+from pymc_lgs.newdata.labels import loading, transposed
+from pymc_lgs.runtime.process import public
+from pymc_lgs.systems.inputs import Dimension, floats
 from pymc_lgs.systems.prior import identity
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
 from pymc_lgs.systems.spread import read_noise, the_one_given
@@ -65,7 +65,7 @@ class LinearGaussianSystem(StaticSystem):
         size = matrix.shape[1] if matrix.ndim == 2 else shape[0] if shape else 1
         if size == 0:
             raise ValueError("`weights` and the prior describe no latents.")
-        latents = Axis.of(size, "latent", (weights, 1), (prior_mean, 0), (spread[1], 0))
+        latents = Dimension.of(size, "latent", (weights, 1), (prior_mean, 0), (spread[1], 0))
         matrix_rows, rows = _read_rows(latents, matrix, weights, offset, noise[1])
         sensor = Sensor(matrix_rows, rows.vector(offset, "offset"), read_noise(*noise, rows), rows)
         super().__init__(prior_mean, spread, latents, sensor, matrix.ndim == 0 and not shape)
@@ -137,12 +137,12 @@ def _prior_shape(mean: Any, name: str, spread: Any) -> tuple[int, ...]:
     return floats(mean, "prior_mean").shape or floats(spread, name).shape
 
 
-def _read_rows(latents: Axis, matrix: Any, source: Any, *others: Any) -> tuple[Any, Axis]:
+def _read_rows(latents: Dimension, matrix: Any, source: Any, *others: Any) -> tuple[Any, Dimension]:
     """Return the weights as a matrix, and its rows, labelled by `others` if not by itself."""
     if matrix.ndim == 0:
         rows = latents._replace(dim="observation")
         if rows.labels is None:
-            rows = Axis.of(rows.size, rows.dim, *((value, 0) for value in others))
+            rows = Dimension.of(rows.size, rows.dim, *((value, 0) for value in others))
         return matrix.item() * identity(latents.size).parts[0].values, rows
     if matrix.ndim == 1 and matrix.size and latents.size > 1:
         raise ValueError(

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
+from pymc_lgs.factors.accuracy import TOLERANCE
+from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.choose import solve
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
-from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers.accuracy import EPSILON, TOLERANCE
-from pymc_lgs.solvers.choose import solve
-from pymc_lgs.solvers.linear_map import LinearMap, Part
-from pymc_lgs.solvers.normal_equations import normal_equations
-from pymc_lgs.solvers.problem import AffineMap, Block, Problem
-from pymc_lgs.solvers.solution import Solution
-from pymc_lgs.systems.inputs import Axis
-from pymc_lgs.systems.roots import slabs_of, triangle
+from pymc_lgs.precision.dense import normal_equations
+from pymc_lgs.precision.qr import slabs_of, triangle
+from pymc_lgs.problem.fixed import AffineMap, Block, Problem
+from pymc_lgs.problem.linear_map import LinearMap, Part
+from pymc_lgs.runtime.arrays import EPSILON, Array
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.systems.inputs import Dimension
 
 # Up to this many latents, an update is folded into one dense triangle.
 _LARGEST_TRIANGLE = 1000
@@ -49,7 +49,7 @@ class Prior:
 
     Attributes
     ----------
-    axis : Axis
+    axis : Dimension
         The elements of ``z``.
     blocks : tuple of Block
         The log density of ``v``, up to a constant. Only the first may have a partner, which is
@@ -60,7 +60,7 @@ class Prior:
         Given with `basis`.
     """
 
-    axis: Axis
+    axis: Dimension
     blocks: tuple[Block, ...]
     basis: Array | sparse.csr_array | None = None
     origin: Array | None = None

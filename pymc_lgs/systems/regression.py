@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from pymc_lgs.gaussian import Gaussian
-from pymc_lgs.newdata.tables import loading
-from pymc_lgs.process import public
-from pymc_lgs.systems.inputs import Axis
+from pymc_lgs.newdata.labels import loading
+from pymc_lgs.runtime.process import public
+from pymc_lgs.systems.inputs import Dimension
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
 from pymc_lgs.systems.spread import read_noise, the_one_given
 from pymc_lgs.systems.static import StaticSystem
@@ -53,7 +53,9 @@ class LinearRegression(StaticSystem):
             prior_sd = np.inf
         spread = the_one_given(prior_sd=prior_sd, prior_cov=prior_cov)
         matrix, intercept = read_weights(X, "X"), bool(intercept)
-        self._columns = Axis.of(matrix.shape[1] if matrix.ndim == 2 else 1, "coefficient", (X, 1))
+        self._columns = Dimension.of(
+            matrix.shape[1] if matrix.ndim == 2 else 1, "coefficient", (X, 1)
+        )
         matrix, rows = read_rows(self._columns, matrix, X, "X", noise_sd)
         noise = read_noise("noise_sd", noise_sd, rows)
         sensor = Sensor(matrix, np.zeros(()), noise, rows, "X", intercept)
@@ -61,12 +63,12 @@ class LinearRegression(StaticSystem):
         if size + intercept == 0:
             raise ValueError("`X` has no columns.")
         if labels is None:
-            latents = Axis.of(size + intercept, dim, (prior_mean, 0), (spread[1], 0))
+            latents = Dimension.of(size + intercept, dim, (prior_mean, 0), (spread[1], 0))
         elif intercept and "Intercept" in labels:
             raise ValueError("`X` has a column 'Intercept' already. Use `intercept=False`.")
         else:
             labels = pd.Index(["Intercept", *labels], tupleize_cols=False) if intercept else labels
-            latents = Axis(size + intercept, dim, labels)
+            latents = Dimension(size + intercept, dim, labels)
         super().__init__(prior_mean, spread, latents, sensor, scalar=False)
 
     @loading

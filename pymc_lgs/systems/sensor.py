@@ -8,19 +8,19 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.limits import COPIED_ELEMENTS, require_memory
-from pymc_lgs.newdata.seal import Seal
-from pymc_lgs.newdata.tables import transposed
-from pymc_lgs.solvers.linear_map import LinearMap, Part
-from pymc_lgs.solvers.problem import AffineMap, Block
+from pymc_lgs.newdata.labels import transposed
+from pymc_lgs.problem.fixed import AffineMap, Block
+from pymc_lgs.problem.linear_map import LinearMap, Part
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.checksums import Checksums
+from pymc_lgs.runtime.memory import COPIED_ELEMENTS, require_memory
 from pymc_lgs.systems.chunks import Reduced, is_chunked, reduce_rows
-from pymc_lgs.systems.inputs import Axis, finite, floats, require_finite
+from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite
 from pymc_lgs.systems.prior import Likelihood
 from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, read_noise
 
 LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
-_UNSEALED = Seal()
+_UNSEALED = Checksums()
 
 
 def read_weights(value: Any, name: str) -> Any:
@@ -44,7 +44,9 @@ def read_weights(value: Any, name: str) -> Any:
     return value
 
 
-def read_rows(columns: Axis, matrix: Any, source: Any, name: str, *others: Any) -> tuple[Any, Axis]:
+def read_rows(
+    columns: Dimension, matrix: Any, source: Any, name: str, *others: Any
+) -> tuple[Any, Dimension]:
     """Match weights to their columns, and return them with the axis of their rows.
 
     `matrix` was read from `source`. The rows take the labels of `others` if it has none.
@@ -55,7 +57,9 @@ def read_rows(columns: Axis, matrix: Any, source: Any, name: str, *others: Any) 
         matrix = matrix.reshape(-1 if matrix.shape[0] else 0, columns.size)
     if matrix.ndim != 2 or matrix.shape[1] != columns.size:
         raise ValueError(f"`{name}` has shape {matrix.shape}, but needs {columns.size} columns.")
-    rows = Axis.of(matrix.shape[0], "observation", *((value, 0) for value in (source, *others)))
+    rows = Dimension.of(
+        matrix.shape[0], "observation", *((value, 0) for value in (source, *others))
+    )
     if rows.dim == columns.dim:
         rows = rows._replace(dim=f"{rows.dim}_observed")
     return columns.align(matrix, source, 1, name), rows
@@ -73,32 +77,32 @@ class Sensor:
         One number, or one for each row.
     noise : Diagonal, Covariance or Precision
         Positive definite.
-    axis : Axis
+    axis : Dimension
         The rows.
     name : str
         What the caller calls the weights.
     intercept : bool
         Whether a column of ones precedes the weights. It is never stored.
-    seal : Seal
+    checksums : Checksums
         Of weights that are held by reference.
     """
 
     weights: Any
     offset: Array
     noise: Spread
-    axis: Axis
+    axis: Dimension
     name: str = "weights"
     intercept: bool = False
-    seal: Seal = _UNSEALED
+    checksums: Checksums = _UNSEALED
 
     def __post_init__(self) -> None:
-        if self.seal is not _UNSEALED:
+        if self.checksums is not _UNSEALED:
             return
         dense = type(self.weights) is np.ndarray
         borrowed = dense and self.weights.size > COPIED_ELEMENTS
-        seal = Seal([(f"`{self.name}`", self.weights)] if borrowed else [])
-        object.__setattr__(self, "seal", seal)
-        if dense and not (borrowed and seal.is_finite):
+        checksums = Checksums([(f"`{self.name}`", self.weights)] if borrowed else [])
+        object.__setattr__(self, "checksums", checksums)
+        if dense and not (borrowed and checksums.is_finite):
             require_finite(self.weights, self.name)
 
     @property
@@ -106,7 +110,7 @@ class Sensor:
         """The weights, in memory and as they were given."""
         if is_chunked(self.weights):
             return self._loaded
-        self.seal.check()
+        self.checksums.check()
         return self.weights
 
     @cached_property
@@ -127,7 +131,7 @@ class Sensor:
         return AffineMap(LinearMap((count, width + 1), parts), offset)
 
     def moved_to(
-        self, weights: Any, rows: Axis, offset: Any, noise: tuple[str, Any] | None
+        self, weights: Any, rows: Dimension, offset: Any, noise: tuple[str, Any] | None
     ) -> "Sensor":
         """Return the sensor for other rows. An offset or noise that is None carries over."""
         labels = self.axis.labels
@@ -144,7 +148,9 @@ class Sensor:
         return replace(
             self,
             weights=weights,
-            seal=self.seal if weights is self.weights and rows is self.axis else _UNSEALED,
+            checksums=self.checksums
+            if weights is self.weights and rows is self.axis
+            else _UNSEALED,
             axis=rows,
             offset=self.offset if offset is None else rows.vector(offset, "offset"),
             noise=self.noise if noise is None else read_noise(*noise, rows),

@@ -6,12 +6,12 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import splu
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers.linear_map import LinearMap
-from pymc_lgs.solvers.pivoted import pivoted_root
-from pymc_lgs.solvers.problem import AffineMap, Block
-from pymc_lgs.systems.inputs import Axis, finite, floats, require_finite
+from pymc_lgs.factors.dense import pivoted_root
+from pymc_lgs.problem.fixed import AffineMap, Block
+from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite
 from pymc_lgs.systems.prior import Prior, identity
 
 
@@ -20,7 +20,7 @@ class Diagonal(NamedTuple):
 
     variances: Array
 
-    def prior(self, mean: Array, axis: Axis) -> Prior:
+    def prior(self, mean: Array, axis: Dimension) -> Prior:
         """Return the Gaussian with this spread."""
         if self.variances.all():
             return Prior(axis, (Block(AffineMap(identity(axis.size), -mean), 1 / self.variances),))
@@ -40,7 +40,7 @@ class Covariance(NamedTuple):
     matrix: Array
     root: Array
 
-    def prior(self, mean: Array, axis: Axis) -> Prior:
+    def prior(self, mean: Array, axis: Dimension) -> Prior:
         """Return the Gaussian with this spread."""
         return Prior(axis, (_centred(self.root.shape[1]),), self.root, mean)
 
@@ -62,7 +62,7 @@ class Precision(NamedTuple):
     matrix: Any
     root: Array | None
 
-    def prior(self, mean: Array, axis: Axis) -> Prior:
+    def prior(self, mean: Array, axis: Dimension) -> Prior:
         """Return the Gaussian with this spread."""
         if self.root is not None:
             return Prior(axis, (Block(AffineMap(LinearMap.of(self.root.T), -mean @ self.root)),))
@@ -101,7 +101,7 @@ def the_one_given(**arguments: Any) -> tuple[str, Any]:
     return given[0]
 
 
-def read_spread(name: str, value: Any, axis: Axis) -> Spread:
+def read_spread(name: str, value: Any, axis: Dimension) -> Spread:
     """Check a spread and align it with an axis. It may be singular or improper."""
     form = form_of(name)
     values = sparse.csr_array(value, dtype=float, copy=True) if sparse.issparse(value) else None
@@ -127,7 +127,7 @@ def read_spread(name: str, value: Any, axis: Axis) -> Spread:
     return Precision(matrix, root) if form == "precision" else Covariance(matrix, root)
 
 
-def read_noise(name: str, value: Any, axis: Axis) -> Spread:
+def read_noise(name: str, value: Any, axis: Dimension) -> Spread:
     """Check the spread of noise, which must have a density."""
     if sparse.issparse(value) and sparse.triu(value, 1).count_nonzero():
         value = _densified(value, name)

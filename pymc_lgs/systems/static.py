@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.factors.base import Solution
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, Layout, NoisyGaussian, SolvedGaussian
-from pymc_lgs.limits import require_memory
-from pymc_lgs.newdata.tables import loading
-from pymc_lgs.process import public
-from pymc_lgs.solvers.linear_map import LinearMap
-from pymc_lgs.solvers.problem import AffineMap
-from pymc_lgs.solvers.solution import Solution
-from pymc_lgs.systems.inputs import Axis, layout_of
+from pymc_lgs.newdata.labels import loading
+from pymc_lgs.problem.fixed import AffineMap
+from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.runtime.process import public
+from pymc_lgs.systems.inputs import Dimension, layout_of
 from pymc_lgs.systems.prior import Prior
 from pymc_lgs.systems.sensor import Sensor
 from pymc_lgs.systems.spread import Diagonal, Spread, read_spread
@@ -27,7 +27,7 @@ class StaticSystem:
     """A prior over latents ``z`` and a sensor that observes ``y``. It never changes once built."""
 
     def __init__(
-        self, mean: Any, spread: tuple[str, Any], latents: Axis, sensor: Sensor, scalar: bool
+        self, mean: Any, spread: tuple[str, Any], latents: Dimension, sensor: Sensor, scalar: bool
     ) -> None:
         centre = np.zeros(latents.size) + latents.vector(mean, "prior_mean")
         stated = read_spread(*spread, latents)
@@ -58,7 +58,7 @@ class StaticSystem:
         """
         solution = self._prior.condition(self._sensor.observe(y))
         found = SolvedGaussian(solution, self._prior.latents, self._layout(self._prior.axis))
-        return found._sealed(self._sensor.seal.for_factor(self._prior.size))
+        return found._checking(self._sensor.checksums.for_factor(self._prior.size))
 
     @loading
     def log_evidence(self, y: Any) -> float:
@@ -134,14 +134,14 @@ class StaticSystem:
     def _seen_by(self, sensor: Sensor, solution: Solution, noise: bool = True) -> Gaussian:
         view = self._prior.compose(sensor.signal)
         signal = SolvedGaussian(solution, view, self._layout(sensor.axis))
-        seal = self._sensor.seal.for_factor(self._prior.size)
+        checksums = self._sensor.checksums.for_factor(self._prior.size)
         found = NoisyGaussian(signal, _noise_of(sensor)) if noise else signal
-        return found._sealed(seal | sensor.seal)
+        return found._checking(checksums | sensor.checksums)
 
-    def _layout(self, axis: Axis) -> Layout:
+    def _layout(self, axis: Dimension) -> Layout:
         return Layout(()) if self._scalar and axis.size == 1 else layout_of(axis)
 
-    def _table(self, matrix: Array, columns: Axis) -> Any:
+    def _table(self, matrix: Array, columns: Dimension) -> Any:
         rows = self._prior.axis
         if self._scalar and matrix.size == 1:
             return matrix.item()

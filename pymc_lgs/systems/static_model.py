@@ -7,11 +7,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.chunks import Reduced, is_chunked
 from pymc_lgs.systems.declare import Scale
-from pymc_lgs.systems.inputs import Axis, is_symbolic
+from pymc_lgs.systems.inputs import Dimension, is_symbolic
 from pymc_lgs.systems.prior import Prior
 from pymc_lgs.systems.sensor import LOG_ROOT_2PI, Sensor, read_rows, read_weights
 from pymc_lgs.systems.spread import Diagonal, Spread, read_spread, the_one_given
@@ -40,7 +40,7 @@ def write_model(
     columns = prior.axis
     if sensor.intercept:
         labels = None if columns.labels is None else columns.labels[1:]
-        columns = Axis(columns.size - 1, "covariate", labels)
+        columns = Dimension(columns.size - 1, "covariate", labels)
     sensor = _with_numbers(sensor, columns, numbers)
     with declare.enclosing_model() as model:
         dims = None if scalar else declare.add_dim(prior.axis)
@@ -55,7 +55,7 @@ def _spread_in(given: dict[str, Any], role: str) -> tuple[str, Any] | None:
     return the_one_given(**found) if found else None
 
 
-def _with_numbers(sensor: Sensor, columns: Axis, numbers: dict[str, Any]) -> Sensor:
+def _with_numbers(sensor: Sensor, columns: Dimension, numbers: dict[str, Any]) -> Sensor:
     matrix, rows = sensor.weights, sensor.axis
     if (source := numbers.get(sensor.name)) is not None:
         matrix, rows = read_rows(columns, read_weights(source, sensor.name), source, sensor.name)
@@ -82,7 +82,7 @@ def _declare_latents(
 
 
 def _declare_y(
-    latents: Any, sensor: Sensor, columns: Axis, y: Any, variables: dict[str, Any]
+    latents: Any, sensor: Sensor, columns: Dimension, y: Any, variables: dict[str, Any]
 ) -> None:
     replacement = _spread_in(variables, "noise")
     noise = Scale.of(sensor.noise) if replacement is None else Scale.of_variable(*replacement)
@@ -106,7 +106,7 @@ def _declare_y(
         if len(values) == 1:
             values = np.asarray(values[0])
         else:
-            dims = (declare.add_dim(Axis(len(values), "reading")), *dims)
+            dims = (declare.add_dim(Dimension(len(values), "reading")), *dims)
     declare.declare_observed(mean, noise, values, dims)
 
 
@@ -117,7 +117,7 @@ def _by_row(name: str, values: Array, dims: tuple[str, ...], variables: dict[str
 
 
 def _signal(
-    latents: Any, sensor: Sensor, columns: Axis, weights: Any, dims: tuple[str, ...]
+    latents: Any, sensor: Sensor, columns: Dimension, weights: Any, dims: tuple[str, ...]
 ) -> Any:
     if weights is None and not dims:
         return sensor.loaded_weights.item() * latents

@@ -13,10 +13,14 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from pymc_lgs.errors import quoted
-from pymc_lgs.plots.canvas import add_shared_legend, density_panels
-from pymc_lgs.plots.marginals import histogram_curve, normal_curve
-from pymc_lgs.process import public
-from pymc_lgs.validation.elements import by_element
+from pymc_lgs.plots.marginals import (
+    add_shared_legend,
+    density_panels,
+    histogram_curve,
+    normal_curve,
+)
+from pymc_lgs.runtime.process import public
+from pymc_lgs.validation.comparisons import by_element
 from pymc_lgs.validation.sides import Sides
 
 _ROWS_SHOWN = 5

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
-from pymc_lgs.inference.summary import element_names
-from pymc_lgs.limits import require_memory
+from pymc_lgs.inference.results import element_names
 from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.plots.marginals import SAMPLE_DIMS, draws_in, labelled
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import require_memory
 
 _FEWEST_DRAWS_PER_CHAIN = 100
 

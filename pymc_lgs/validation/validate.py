@@ -3,22 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
+from scipy import stats
 
 import pymc_lgs as lgs
-from pymc_lgs.analysis.report import examine
-from pymc_lgs.arrays import Seed
+from pymc_lgs.analysis.partition import examine
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference import bambi
 from pymc_lgs.inference.footprint import require_room_for_pymc
 from pymc_lgs.plots.marginals import draws_in, variable_names
-from pymc_lgs.process import public, warn
-from pymc_lgs.validation.elements import by_element
+from pymc_lgs.runtime.arrays import Array, Seed
+from pymc_lgs.runtime.process import public, warn
+from pymc_lgs.validation.comparisons import (
+    by_element,
+    compare_dependence,
+    compare_elements,
+    on_normal_scale,
+)
 from pymc_lgs.validation.report import Validation
-from pymc_lgs.validation.verdict import divergences, judge
+from pymc_lgs.validation.sides import CannotJudgeError, line_up
 
 DRAWS = 2500
 CHAINS = 4
@@ -26,6 +34,12 @@ TARGET_ACCEPT = 0.95
 # With this ESS, a mean off by 0.2 sd or an sd off by 15% is found nearly always.
 _WANTED_ESS = 2000
 _LONGEST_RERUN = 5 * DRAWS
+
+# The promise is 1%. The margin is for Monte Carlo errors that are themselves estimates.
+_NOMINAL_FALSE_ALARMS = 0.002
+_LEAST_ESS = 400
+_WORST_R_HAT = 1.05
+_TOLERATED_DIVERGENCES = 0.001
 
 
 @public
@@ -178,3 +192,68 @@ def _run_nuts(
         require_room_for_pymc(traced, kept, defaults | settings)
     seed = int(rng.integers(2**31))
     return pm.sample(model=model, var_names=kept, random_seed=seed, **(defaults | settings))
+
+
+def judge(
+    posterior: Any, idata: xr.DataTree, names: Sequence[str], rng: np.random.Generator
+) -> Validation:
+    """Compare the named variables of a posterior with a trace."""
+    try:
+        sides = line_up(posterior, idata, names, rng)
+    except CannotJudgeError as obstacle:
+        return Validation("inconclusive", str(obstacle), idata)
+    scores = on_normal_scale(sides)
+    table = pd.concat([compare_elements(sides, scores), *compare_dependence(scores, rng)])
+    table = table.set_index(["element", "statistic"])
+    threshold = float(stats.norm.isf(_NOMINAL_FALSE_ALARMS / 2 / len(table)))
+    table["differs"] = ~(table["z"].abs() <= threshold)
+    differing = int(table["differs"].sum())
+
+    chains = [("the trace", idata, sides.sampled, "ess_mcmc")]
+    if isinstance(posterior, xr.DataTree):
+        chains.append(("the posterior under test", posterior, sides.claimed, "ess_posterior"))
+    faults = []
+    for side, tree, draws, column in chains:
+        # Rare divergences cannot explain an agreement, but they could be behind a difference.
+        faults += _divergence_faults(side, tree, 0 if differing else _TOLERATED_DIVERGENCES)
+        faults += _mixing_faults(side, sides.labels, draws, by_element(table, column).min(axis=1))
+
+    counted, limit = f"{len(table):,} comparisons", f"{threshold:.1f} Monte Carlo errors"
+    evidence = (idata, table, threshold, sides)
+    if faults:
+        return Validation("inconclusive", " ".join(faults), *evidence)
+    if differing:
+        cause = f"{differing:,} of {counted} differ by more than {limit}."
+        return Validation("disagree", cause, *evidence)
+    return Validation("agree", f"All {counted} are within {limit}.", *evidence)
+
+
+def divergences(tree: xr.DataTree) -> Array:
+    """Return a flag for each draw of a tree, or a single False if it records no divergences."""
+    recorded = "sample_stats" in tree.children and "diverging" in tree["sample_stats"]
+    return np.asarray(tree["sample_stats"]["diverging"]) if recorded else np.zeros(1, bool)
+
+
+def _divergence_faults(side: str, tree: xr.DataTree, tolerated: float) -> list[str]:
+    diverged = divergences(tree)
+    if diverged.mean() <= tolerated:
+        return []
+    return [
+        f"There are divergences in {diverged.sum():,} of the {diverged.size:,} draws of {side}: "
+        "raise `target_accept` or reparameterise."
+    ]
+
+
+def _mixing_faults(side: str, labels: Array, draws: Array, ess: Array) -> list[str]:
+    # ESS counts the variance between chains, so it falls wherever R-hat rises. A limit on R-hat
+    # itself would be exceeded by chance among thousands of elements.
+    worst = np.argmin(ess)
+    if ess[worst] >= _LEAST_ESS:
+        return []
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r_hat = az.rhat(draws[worst], chain_axis=0, draw_axis=1)
+    remedy = "take more draws" if r_hat <= _WORST_R_HAT else "the chains have not mixed"
+    return [
+        f"In {side}, {labels[worst]} has R-hat {r_hat:.2f} and ESS {ess[worst]:.0f}, where "
+        f"{_LEAST_ESS} is needed: {remedy}."
+    ]

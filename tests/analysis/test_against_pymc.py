@@ -13,9 +13,9 @@ from pymc.distributions import transforms as tr
 from pytensor.compile.mode import Mode
 from scipy import stats
 
-from pymc_lgs.analysis.conditional import Conditional
 from pymc_lgs.analysis.partition import partition
-from pymc_lgs.analysis.traced_model import TracedModel
+from pymc_lgs.analysis.split import SplitModel
+from pymc_lgs.model.traced import TracedModel
 from tests.analysis.distributions import CASES, WIDE
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:No safe default")
@@ -38,17 +38,17 @@ def along_each_axis(conditional, distances):
 def split(model, gaussian=None):
     traced = TracedModel(model)
     gaussian = partition(traced).gaussian if gaussian is None else gaussian
-    return Conditional(traced, [name for name in gaussian if name != "x"])
+    return SplitModel(traced, [name for name in gaussian if name != "x"])
 
 
 @np.errstate(all="ignore")
 def both(conditional, theta, mode=REWRITTEN):
     """Return the joint density at each row and fixed latents, by our Gaussian form and by PyMC."""
-    model, family = conditional.traced.model, conditional.family
-    z = np.sin(np.arange(family.size) + 1.0)
+    model, problem = conditional.traced.model, conditional.problem
+    z = np.sin(np.arange(problem.size) + 1.0)
     ours, coefficients = map(np.array, conditional.evaluate(theta))
-    for k in np.flatnonzero(np.isfinite(ours) & bool(family.size)):
-        ours[k] += family.at(coefficients[k]).log_density(z)
+    for k in np.flatnonzero(np.isfinite(ours) & bool(problem.size)):
+        ours[k] += problem.at(coefficients[k]).log_density(z)
     variables = [*conditional.hyperparameters, *conditional.latents]
     values = [model.rvs_to_values[v.rv] for v in variables]
     with WIDE():

@@ -10,7 +10,7 @@ import pytest
 from pytensor.compile.mode import Mode
 
 import pymc_lgs as lgs
-from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.evaluate import Evaluator
 from tests.oracle import PYTHON, Oracle
 from tests.splitting import marginal_of
 
@@ -225,7 +225,7 @@ def in_pymcs_coordinates(conditional, theta):
         if isinstance(variable.transform, pm.distributions.transforms.CholeskyCovPacked):
             steps = 1e-5 * np.eye(len(values[k]))
             around = values[k] + np.vstack([0 * steps[0], steps, -steps])
-            [packed] = Plan([variable.value], [variable.input])(around)
+            [packed] = Evaluator([variable.value], [variable.input])(around)
             diagonal = np.equal(*np.tril_indices(isqrt(2 * len(steps))))
             packed[:, diagonal] = np.log(packed[:, diagonal])
             values[k], (up, down) = packed[0], np.split(packed[1:], 2)
@@ -240,14 +240,14 @@ def test_marginal_density(name):
     assert (analysis.kind, sorted(analysis.remaining)) == ("conditional", sorted(MODELS[name][1]))
 
     marginal = marginal_of(model)
-    theta = points(marginal.conditional)
+    theta = points(marginal.split)
     mode = Mode(linker="py", optimizer="fast_run") if name == "car" else PYTHON
     oracle, reduced = Oracle(model, analysis.gaussian, mode=mode), lgs.marginalize(model)
     with pytensor.config.change_flags(cxx=""):
         reduced_logp = reduced.compile_logp(mode=mode)
-    names = [variable.rv.name for variable in marginal.conditional.hyperparameters]
+    names = [variable.rv.name for variable in marginal.split.hyperparameters]
     for found, own in zip(marginal.log_density(theta), theta):
-        values, log_jacobian = in_pymcs_coordinates(marginal.conditional, own)
+        values, log_jacobian = in_pymcs_coordinates(marginal.split, own)
         expected = oracle(**dict(zip(names, values))).log_normalizer
         assert found == pytest.approx(expected + log_jacobian, rel=1e-9)
         point = {model.rvs_to_values[model[name]].name: v for name, v in zip(names, values)}
@@ -272,4 +272,4 @@ def test_gradient_of_the_marginal_model(name):
 
 @pytest.mark.parametrize("name", ["noise_by_group", "weighted_precision", "added_variances"])
 def test_a_scale_costs_nothing_per_row(name):
-    assert marginal_of(build(name)).conditional.evaluation.work < 2 * N
+    assert marginal_of(build(name)).split.evaluation.work < 2 * N

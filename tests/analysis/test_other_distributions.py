@@ -7,8 +7,8 @@ import pytensor
 import pytest
 
 import pymc_lgs as lgs
-from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.report import examine
+from pymc_lgs.analysis.partition import examine
+from pymc_lgs.analysis.split import SplitModel
 from tests.analysis.distributions import OTHERS, REALS, WIDE, spline
 from tests.oracle import PYTHON
 
@@ -24,7 +24,7 @@ def test_the_density_is_pymcs(name, observed):
         pm.Normal("y", pm.Normal("z"), a, observed=REALS)
     analysis, traced = examine(model)
     assert list(analysis.gaussian) == ["z"]
-    conditional = Conditional(traced, ["z"])
+    conditional = SplitModel(traced, ["z"])
     theta = conditional.start + 0.1 * ~conditional.discrete
     values = [model.rvs_to_values[v.rv] for v in conditional.hyperparameters]
     with WIDE():

@@ -20,7 +20,7 @@ WEIGHTS, GROUP = rng.uniform(0.5, 2, ROWS), rng.integers(30, size=ROWS)
 
 
 def likelihood_matrices(model):
-    blocks = conditional_of(model).family.blocks
+    blocks = conditional_of(model).problem.blocks
     return [p.matrix for b in blocks for p in b.residual.products if p.matrix.shape[1] > 1]
 
 
@@ -181,7 +181,7 @@ def test_structured_covariances(name, role):
     expected = stats.multivariate_normal(cov=cov).logpdf(y.ravel()) + stats.norm.logpdf(0.4)
     marginal = marginal_of(model)
     assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-9)
-    assert (marginal.conditional.evaluation.work < SIZE**2) == is_simple
+    assert (marginal.split.evaluation.work < SIZE**2) == is_simple
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_scale_inside_a_matrix_product():
     expected = stats.multivariate_normal(cov=cov).logpdf(Y[:SIZE, 0]) + stats.norm.logpdf(0.4)
     marginal = marginal_of(model)
     assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-10)
-    assert marginal.conditional.evaluation.work < SIZE**2
+    assert marginal.split.evaluation.work < SIZE**2
 
 
 def test_a_shock_that_enters_a_long_scan_twice():
@@ -311,5 +311,5 @@ def test_correlated_steps_that_would_fill_in():
     cov = kernel(np.exp(0.4)).cumsum(0).cumsum(1) + EYE
     expected = stats.multivariate_normal(cov=cov).logpdf(y) + stats.norm.logpdf(0.4)
     marginal = marginal_of(model)
-    assert not marginal.conditional.extraction.implied
+    assert not marginal.split.extraction.implied
     assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-9)

@@ -65,7 +65,7 @@ def _check_gaussian(gaussian, values, reference, name):
 
 def _check_marginal(draft, twisted):
     marginal = marginal_of(draft.model)
-    conditional = marginal.conditional
+    conditional = marginal.split
     declared = {name for name, _ in draft.hyperparameters}
     if not twisted:
         refused = set(draft.free) - declared - set(conditional.gaussian)

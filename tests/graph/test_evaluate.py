@@ -6,7 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import literal
 from pymc_lgs.graph.symbolic import restate
@@ -33,7 +33,7 @@ def test_against_pytensor(name):
             [z], [output, *restate([tracer(output)], {free: z})], mode=PYTHON
         )
         expected, restated = map(np.array, zip(*map(function, batch[:3])))
-    [found] = Plan([tracer(output)], [free])(batch)
+    [found] = Evaluator([tracer(output)], [free])(batch)
     np.testing.assert_allclose(found[:3], expected, rtol=1e-9, atol=1e-12)
     np.testing.assert_allclose(restated, expected, rtol=1e-9, atol=1e-12)
 
@@ -49,7 +49,7 @@ def test_gradients_against_pytensor(name):
     with pytensor.config.change_flags(cxx=""):
         slope = pt.grad((weights * output).sum(), z, disconnected_inputs="ignore")
         expected = list(map(pytensor.function([z], slope, mode=PYTHON), batch))
-    [found] = Plan(gradients([(node, literal(weights))], [free], tracer), [free])(batch)
+    [found] = Evaluator(gradients([(node, literal(weights))], [free], tracer), [free])(batch)
     np.testing.assert_allclose(np.broadcast_to(found, batch.shape), expected, rtol=1e-7, atol=1e-9)
 
 
@@ -77,5 +77,5 @@ def test_reductions_over_many_short_rows(reduction):
     z, batch = pt.matrix("z", shape=(400, 3)), np.random.default_rng(0).normal(size=(2, 400, 3))
     tracer = Tracer()
     free = tracer.nodes[z] = tracer.input("z", (400, 3))
-    [found] = Plan([tracer(getattr(z, reduction)(axis=1))], [free])(batch)
+    [found] = Evaluator([tracer(getattr(z, reduction)(axis=1))], [free])(batch)
     np.testing.assert_allclose(found, getattr(batch, reduction)(axis=2), rtol=1e-12)

@@ -5,7 +5,7 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from pymc_lgs.graph.evaluate import Plan
+from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import literal
 from pymc_lgs.graph.trace import Tracer
@@ -69,7 +69,7 @@ def test_value_and_slope(name):
     free = tracer.nodes[x] = tracer.input("x", (len(points),))
     node = tracer(graph(x))
     [slope] = gradients([(node, literal(np.ones(len(points))))], [free], tracer, guarded=True)
-    found = Plan([node, slope], [free])(np.array([points]))
+    found = Evaluator([node, slope], [free])(np.array([points]))
     with mp.workdps(600):
         expected = [
             [float(mp.diff(lambda t: mp.log(exact(t)), p, k)) for p in points] for k in (0, 1)

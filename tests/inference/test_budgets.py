@@ -7,7 +7,7 @@ from scipy import special
 
 import pymc_lgs as lgs
 from pymc_lgs.inference import marginal
-from pymc_lgs.solvers.parametric.pointwise import Pointwise
+from pymc_lgs.integration.pointwise import Pointwise
 from tests.inference.test_sample import QUIET
 
 

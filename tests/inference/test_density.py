@@ -11,10 +11,9 @@ from pytest import approx
 from scipy import special, stats
 
 import pymc_lgs as lgs
-from pymc_lgs.inference.far_inputs import with_centred_kernels
-from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.marginal_gradient import MarginalGradient
-from pymc_lgs.inference.marginalize import split
+from pymc_lgs.inference.marginal import Marginal, MarginalGradient
+from pymc_lgs.inference.marginalize import split_model
+from pymc_lgs.model.far_inputs import with_centred_kernels
 from tests.oracle import PYTHON
 
 Y = np.array([0.3, 1.2, 2.0])
@@ -288,7 +287,7 @@ def test_the_marginal_model_and_the_gradient_have_the_same_density(part):
     with pytensor.config.change_flags(cxx=""):
         logp = lgs.marginalize(model).compile_logp(mode=Mode("py", "fast_run"))
         compiled = [logp({"x": x}) for x in points]
-    values, slopes = MarginalGradient(Marginal(split(model)))(points[:, None])
+    values, slopes = MarginalGradient(Marginal(split_model(model)))(points[:, None])
     for found in (compiled, values):
         assert np.diff(found) == approx(np.diff([exact(x) for x in points]), abs=1e-8)
     assert slopes[:, 0] == approx(

@@ -12,12 +12,11 @@ from scipy import stats
 
 import pymc_lgs as lgs
 from benchmarks import awkward, models
-from pymc_lgs.analysis.conditional import Conditional
-from pymc_lgs.analysis.report import examine
+from pymc_lgs.analysis.partition import examine
+from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference import routes
-from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.marginal_gradient import MarginalGradient
-from pymc_lgs.samplers.regions import Regions
+from pymc_lgs.inference.marginal import Marginal, MarginalGradient
+from pymc_lgs.samplers.hmc.regions import Regions
 from tests.inference.test_sample import QUIET, assert_mean, quadrature
 
 Y = np.random.default_rng(0).normal(size=(60, 12))
@@ -81,8 +80,8 @@ SMALL = {
 @pytest.mark.parametrize("name", SMALL)
 def test_the_gradient_is_the_slope_of_the_density(name):
     analysis, traced = examine(SMALL[name]())
-    marginal, rng = Marginal(Conditional(traced, analysis.gaussian)), np.random.default_rng(0)
-    start = marginal.conditional.start
+    marginal, rng = Marginal(SplitModel(traced, analysis.gaussian)), np.random.default_rng(0)
+    start = marginal.split.start
     theta, step = start + 0.3 * rng.normal(size=(3, len(start))), rng.normal(size=len(start)) / 1e4
     values, gradients = MarginalGradient(marginal)(theta)
     np.testing.assert_allclose(values, marginal.log_density(theta), rtol=1e-10)

@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import pymc_lgs as lgs
 from pymc_lgs.inference import draws as draws_module
-from pymc_lgs.samplers import independence
+from pymc_lgs.samplers.independence import sampler as independence
 from pymc_lgs.samplers.target import SamplerFailed
 
 EFFECT = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])

@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import pymc_lgs as lgs
-from tests.workflow.textbook import assert_moments, regression
+from tests.textbook import assert_moments, regression
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(RNG.normal(size=(40, 3)), columns=["dose", "age", "mass"])

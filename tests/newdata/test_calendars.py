@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_lgs as lgs
-from tests.workflow.textbook import assert_moments, assert_standard, conditional
+from tests.textbook import assert_moments, assert_standard, conditional
 
 T, STEP, SD = 24, 0.3, 0.5
 Y = np.random.default_rng(0).normal(size=2 * T).cumsum()

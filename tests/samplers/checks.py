@@ -3,7 +3,7 @@
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pymc_lgs.samplers.independence import integrate, sample, seconds
+from pymc_lgs.samplers.independence.sampler import integrate, sample, seconds
 from pymc_lgs.samplers.modes.search import find_modes
 from tests.samplers.shapes import counted
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from pymc_lgs.samplers.approach import approach
-from pymc_lgs.samplers.hamiltonian import Sampler
-from pymc_lgs.samplers.modes.clusters import find_clusters
-from pymc_lgs.samplers.regions import Regions
+from pymc_lgs.samplers.hmc.clusters import find_clusters
+from pymc_lgs.samplers.hmc.hamiltonian import Sampler
+from pymc_lgs.samplers.hmc.regions import Regions
+from pymc_lgs.samplers.hmc.warmup import warm_up
 from pymc_lgs.samplers.target import SamplerFailed
 from tests.samplers.shapes import continuous
 
@@ -59,7 +59,7 @@ DENSITIES = {
 
 def run(gradient, draws=1000, chains=4, count=32, seed=0, target_accept=0.8):
     rng = np.random.default_rng(seed)
-    arrival = approach(gradient, np.zeros((count, SIZE)), rng)
+    arrival = warm_up(gradient, np.zeros((count, SIZE)), rng)
     target = continuous(lambda x: gradient(x)[0], SIZE)
     clusters = find_clusters(target, gradient, arrival.history, rng, seconds=1.0)
     sampler = Sampler(gradient, arrival, clusters, rng, target_accept)

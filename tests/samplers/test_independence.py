@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_lgs.samplers.target import Prior
+from pymc_lgs.samplers.target import Hyperprior
 from tests.samplers.checks import assert_mixed, assert_right, quantile_errors, run, run_integral
 from tests.samplers.shapes import SHAPES, counted, forty_scales
 
@@ -75,7 +75,7 @@ def test_progress_rises_to_one_in_steps_when_points_are_costly():
 
 @pytest.mark.parametrize("name", ["schools", "smooth_scales"])
 def test_ordinary_scales_take_few_batches(name):
-    target, batches = counted(replace(SHAPES[name]().target(), prior=Prior(only_scales=True)))
+    target, batches = counted(replace(SHAPES[name]().target(), prior=Hyperprior(only_scales=True)))
     run(target)
     assert len(batches) <= 25
     assert sum(batches) <= 9000

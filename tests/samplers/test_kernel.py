@@ -1,8 +1,8 @@
 import numpy as np
 from scipy import stats
 
-from pymc_lgs.samplers.kernel import Candidates, stickiness
-from pymc_lgs.samplers.weights import normalized, tail_index
+from pymc_lgs.samplers.independence.sampler import Candidates, stickiness
+from pymc_lgs.samplers.target import normalized, tail_index
 
 
 def test_the_chain_is_exact_even_where_the_ceiling_is_far_too_low():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from pymc_lgs.samplers.modes.search import Modes
-from pymc_lgs.samplers.modes.starts import PriorMargins
-from pymc_lgs.samplers.modes.tempering import temper
-from pymc_lgs.samplers.target import Prior, SamplerFailed, Target
+from pymc_lgs.samplers.modes.starts import PriorMargins, temper
+from pymc_lgs.samplers.target import Hyperprior, SamplerFailed, Target
 from tests.samplers import checks
 from tests.samplers.shapes import SHAPES, continuous, counted, normal
 
@@ -53,7 +52,7 @@ def test_a_count_too_large_to_enumerate():
 
 def test_a_costly_search_among_scales_is_frugal():
     target, batches = counted(SHAPES["smooth_scales"]().target(cost=3e-2))
-    modes_of(replace(target, prior=Prior(only_scales=True)))
+    modes_of(replace(target, prior=Hyperprior(only_scales=True)))
     assert sum(batches) < 350
 
 

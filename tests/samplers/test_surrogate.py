@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pymc_lgs.samplers.independence import integrate, sample
+from pymc_lgs.samplers.independence.sampler import integrate, sample
 from tests.samplers.checks import assert_right, run, run_counted
 from tests.samplers.shapes import SHAPES, by_quadrature, normal
 

@@ -317,7 +317,7 @@ def test_bad_arguments_are_named(change, message):
 
 def test_a_short_series_is_not_compiled():
     code = (
-        "import pymc_lgs as lgs; from pymc_lgs.solvers import jit; jit._compile = None;"
+        "import pymc_lgs as lgs; from pymc_lgs.runtime import jit; jit._compile = None;"
         "lgs.StateSpaceSystem(transition_cov=1, observation_cov=1).smooth([*range(100)])"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

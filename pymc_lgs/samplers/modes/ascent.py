@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.target import Mode, Target
 
 _MOST_ITERATIONS, _ITERATIONS_PER_COORDINATE = 60, 3

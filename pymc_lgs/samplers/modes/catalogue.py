@@ -4,11 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import reached
 from pymc_lgs.samplers.modes.propriety import RUNAWAY
-from pymc_lgs.samplers.target import Mode, Target
-from pymc_lgs.samplers.weights import log_sum
+from pymc_lgs.samplers.target import Mode, Target, log_sum
 
 NEGLIGIBLE_LOG_MASS = 12.0
 

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.target import Target
 
 _RATIOS = np.array([2, 3, 4, 5, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 3 / 2, 2 / 3])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import climb
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target, along
 

@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.samplers.modes import tempering
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import climb, reached
 from pymc_lgs.samplers.modes.catalogue import NEGLIGIBLE_LOG_MASS, Catalogue
 from pymc_lgs.samplers.modes.images import images
-from pymc_lgs.samplers.modes.profiles import profile
 from pymc_lgs.samplers.modes.propriety import require_proper
-from pymc_lgs.samplers.modes.scans import scan
+from pymc_lgs.samplers.modes.scans import profile, scan
 from pymc_lgs.samplers.modes.starts import (
+    MOVES,
+    USUAL_STAGES,
     PriorMargins,
     distant_start,
     inside_support,
     prior_starts,
+    temper,
 )
 from pymc_lgs.samplers.target import Mode, SamplerFailed, Target, along
 
@@ -170,10 +171,10 @@ class _Search:
 
     def temper(self, seconds: float) -> float:
         """Climb from where tempering ends, if that is affordable, and return its log integral."""
-        count = self._target.affordable(seconds / tempering.MOVES / tempering.USUAL_STAGES, 0, 400)
+        count = self._target.affordable(seconds / MOVES / USUAL_STAGES, 0, 400)
         if count < 40:
             return -np.inf
-        points, log_integral = tempering.temper(self._target, self._margins, count, self._rng)
+        points, log_integral = temper(self._target, self._margins, count, self._rng)
         spread = points[:: -(-count // self._ascents(seconds / 4))]
         self.found.firsts += set(self._ascend(spread))
         return log_integral

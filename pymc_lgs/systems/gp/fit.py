@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
+from pymc_lgs.factors.base import BreakdownError
+from pymc_lgs.factors.dense import pivoted_root
+from pymc_lgs.factors.kernel import KernelFactor
 from pymc_lgs.gaussian import Gaussian, Layout
-from pymc_lgs.solvers import blas
-from pymc_lgs.solvers.factor import BreakdownError
-from pymc_lgs.solvers.kernel_factor import KernelFactor
-from pymc_lgs.solvers.pivoted import pivoted_root
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 
 # A variance that is a smaller part than this of the one that it was subtracted from has fewer

@@ -9,9 +9,9 @@ from pymc.gp.cov import BaseCovariance, Stationary
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph import value_of
 from pymc_lgs.graph.distances import Distances
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems.inputs import is_symbolic, require_finite
 
 

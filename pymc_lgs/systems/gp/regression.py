@@ -10,17 +10,17 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
-from pymc_lgs.limits import require_memory
-from pymc_lgs.newdata.lineage import FACTORED
-from pymc_lgs.newdata.tables import loading
-from pymc_lgs.process import public
+from pymc_lgs.model.lineage import FACTORED
+from pymc_lgs.newdata.labels import loading
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.runtime.process import public
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
 from pymc_lgs.systems.gp.fit import FunctionValues, ResolvedKernel
 from pymc_lgs.systems.gp.kernel import evaluate, is_random, with_exact_distances
-from pymc_lgs.systems.inputs import Axis, finite, is_symbolic, layout_of
+from pymc_lgs.systems.inputs import Dimension, finite, is_symbolic, layout_of
 from pymc_lgs.systems.sensor import read_rows
 from pymc_lgs.systems.spread import checked_root, read_noise
 
@@ -44,7 +44,7 @@ class GaussianProcessRegression:
     @loading
     def __init__(self, X: Any, cov_func: Any, *, noise_sd: Any, mean_func: Any = 0.0) -> None:
         values = finite(X, "X")
-        self._columns = Axis.of(values.shape[1] if values.ndim == 2 else 1, "input", (X, 1))
+        self._columns = Dimension.of(values.shape[1] if values.ndim == 2 else 1, "input", (X, 1))
         self._inputs, self._rows = read_rows(self._columns, values, X, "X", noise_sd)
         self._noise = _noise_variances(noise_sd, self._rows)
         self._cov_func, self._mean_func = self._checked(cov_func), mean_func
@@ -165,7 +165,7 @@ class GaussianProcessRegression:
         rows, kept = self._rows.labelled_by(y), np.arange(self._rows.size)
         if marginal and values is not None and np.isnan(values).any():
             kept = np.flatnonzero(~np.isnan(values))
-            rows, values = Axis(len(kept), rows.dim, pd.Index(rows.coords)[kept]), values[kept]
+            rows, values = Dimension(len(kept), rows.dim, pd.Index(rows.coords)[kept]), values[kept]
             sd = sd[kept] if sd.ndim else sd
         with declare.enclosing_model() as model:
             dims = (declare.add_dim(rows),)
@@ -248,7 +248,7 @@ def _constant_root(kernel: Any, inputs: Any, values: Array) -> Any:
     return check(pytensor.shared(root, borrow=True), moved <= 0, pt.eq(kernel.shape[0], count))
 
 
-def _noise_variances(noise_sd: Any, rows: Axis) -> Array:
+def _noise_variances(noise_sd: Any, rows: Dimension) -> Array:
     return read_noise("noise_sd", noise_sd, rows)[0]
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.solvers.jit import Kernel
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.jit import Kernel
 from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 
 # What the tape can hold, and what undoing it does.

@@ -7,12 +7,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.graph.trace import Tracer
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
-from pymc_lgs.systems.inputs import Axis, is_symbolic
-from pymc_lgs.systems.state_space.parameters import Axes, State, read_initial, window
+from pymc_lgs.systems.inputs import Dimension, is_symbolic
+from pymc_lgs.systems.state_space.parameters import Axes, KalmanState, read_initial, window
 from pymc_lgs.systems.state_space.timeline import Schedule, Timeline
 
 
@@ -21,12 +21,12 @@ class Outline(NamedTuple):
 
     axes: Axes
     time: Timeline
-    state_axes: tuple[Axis, ...]
-    series_axes: tuple[Axis, ...]
+    state_axes: tuple[Dimension, ...]
+    series_axes: tuple[Dimension, ...]
     elapsed: int
 
 
-class Term(NamedTuple):
+class Parameter(NamedTuple):
     """A parameter, as an array or a PyMC variable. One that varies has time as its first axis."""
 
     value: Any
@@ -54,7 +54,7 @@ class Term(NamedTuple):
 
 def replaced(
     axes: Axes, stacks: dict[str, Array], schedules: dict[str, Schedule], parameters: dict[str, Any]
-) -> tuple[dict[str, Term], dict[str, Schedule]]:
+) -> tuple[dict[str, Parameter], dict[str, Schedule]]:
     """Return each parameter and the schedules of those that vary, with some replaced."""
     declare.check_parameters(parameters, (*stacks, "initial_mean", "initial_cov"))
     terms, kept = {}, {name: s for name, s in schedules.items() if parameters.get(name) is None}
@@ -67,12 +67,16 @@ def replaced(
         if value is not None:
             stack = axes.read(name, value)
             kept |= axes.schedule(name, value, stack)
-        terms[name] = Term(stack, True) if len(stack) > 1 else Term(stack[0], False)
+        terms[name] = Parameter(stack, True) if len(stack) > 1 else Parameter(stack[0], False)
     return terms, kept
 
 
 def write_model(
-    outline: Outline, start: State, stacks: dict[str, Term], inputs: Array, given: dict[str, Any]
+    outline: Outline,
+    start: KalmanState,
+    stacks: dict[str, Parameter],
+    inputs: Array,
+    given: dict[str, Any],
 ) -> pm.Model:
     """Write ``"x"`` and ``"y"`` into the enclosing model or a new one.
 
@@ -105,7 +109,7 @@ def write_model(
     return model
 
 
-def _laid(name: str, term: Term, outline: Outline) -> Term:
+def _laid(name: str, term: Parameter, outline: Outline) -> Parameter:
     """Return a parameter from the first step of the data on."""
     if not term.varies:
         return term
@@ -113,10 +117,10 @@ def _laid(name: str, term: Term, outline: Outline) -> Term:
     if not is_symbolic(stack):
         steps = outline.time.axis.size - (not name.startswith("observation"))
         window(stack, name, outline.elapsed, steps)  # raises if it is too short
-    return Term(stack[outline.elapsed :] if outline.elapsed else stack, True)
+    return Parameter(stack[outline.elapsed :] if outline.elapsed else stack, True)
 
 
-def _held(name: str, term: Term, outline: Outline, time: str) -> Term:
+def _held(name: str, term: Parameter, outline: Outline, time: str) -> Parameter:
     """Return the entries that the model's steps use. Those that end with the data are `pm.Data`."""
     if not term.varies:
         return term
@@ -126,10 +130,10 @@ def _held(name: str, term: Term, outline: Outline, time: str) -> Term:
         value = pt.sqrt(data) if is_root else data
     steps = pm.modelcontext(None).dim_lengths[time] - int(not name.startswith("observation"))
     # Unlike a slice, an index fails where the entries run out.
-    return Term(pt.as_tensor(value)[pt.arange(steps)], True)
+    return Parameter(pt.as_tensor(value)[pt.arange(steps)], True)
 
 
-def _shaped(name: str, value: Any, axes: Axes) -> Term:
+def _shaped(name: str, value: Any, axes: Axes) -> Parameter:
     """Give a PyMC variable the form in which `Axes.read` returns numbers."""
     sizes = tuple(axis.size for axis in axes.of(name))
     is_vector = len(sizes) == 1 or (name.endswith("_cov") and value.ndim < 2)
@@ -147,15 +151,15 @@ def _shaped(name: str, value: Any, axes: Axes) -> Term:
         raise ValueError(f"`{name}` has shape {value.type.shape}, but one step's must be {sizes}.")
     if name.endswith("_cov"):
         value = pt.sqrt(value) if is_vector else pt.linalg.cholesky(value)
-    return Term(value, value.ndim > len(sizes))
+    return Parameter(value, value.ndim > len(sizes))
 
 
-def _require_positive(root: Term, has_series_axis: bool) -> None:
+def _require_positive(root: Parameter, has_series_axis: bool) -> None:
     if not (is_symbolic(root.value) or (root.rank == 2 and has_series_axis) or root.value.all()):
         raise ValueError("PyMC needs every variance in `observation_cov` to be positive.")
 
 
-def _noise(root: Term, has_series_axis: bool) -> Scale:
+def _noise(root: Parameter, has_series_axis: bool) -> Scale:
     value = root.value
     if root.rank == 2 and has_series_axis:
         return Scale("cov", value @ value.mT)
@@ -163,7 +167,7 @@ def _noise(root: Term, has_series_axis: bool) -> Scale:
     return Scale("sigma", value if has_series_axis else value[..., 0])
 
 
-def _declare_first(start: State, given: dict[str, Any], states: Axis) -> Any:
+def _declare_first(start: KalmanState, given: dict[str, Any], states: Dimension) -> Any:
     mean = declare.tensor_or_array(given.get("initial_mean", start.mean))
     cov = declare.tensor_or_array(given.get("initial_cov"))
     if not is_symbolic(mean):
@@ -172,13 +176,13 @@ def _declare_first(start: State, given: dict[str, Any], states: Axis) -> Any:
         return Scale.of_variable("initial_cov", cov).declare("x_initial", mean, shape=states.size)
     start = start if cov is None else read_initial(0.0, cov, states)
     first = pt.as_tensor(mean + np.zeros(states.size))
-    for name, family, root in [("raw", pm.Normal, start.root), ("flat", pm.Flat, start.diffuse)]:
+    for name, problem, root in [("raw", pm.Normal, start.root), ("flat", pm.Flat, start.diffuse)]:
         if (root := root[:, root.any(axis=0)]).size:
-            first += pt.dot(root, family(f"x_initial_{name}", shape=root.shape[1]))
+            first += pt.dot(root, problem(f"x_initial_{name}", shape=root.shape[1]))
     return first
 
 
-def _active_shocks(root: Term, written: Any, count: int) -> Array:
+def _active_shocks(root: Parameter, written: Any, count: int) -> Array:
     """Return which shocks are not known to be zero. `written` is a replacement as it was given."""
     if not is_symbolic(root.value):
         return root.value.reshape(-1, count).any(axis=0)
@@ -187,17 +191,17 @@ def _active_shocks(root: Term, written: Any, count: int) -> Array:
     return np.ones(count, bool)
 
 
-def _declare_shocks(terms: dict[str, Term], moves: Any, active: Array) -> Any:
+def _declare_shocks(terms: dict[str, Parameter], moves: Any, active: Array) -> Any:
     """Return the noise that is added to the state at each transition."""
     root, columns = terms["transition_cov"], np.flatnonzero(active)
     shocks = pm.Normal("x_shocks", shape=(moves, len(columns)))
-    noise = Term(root.value[..., columns], root.varies).times(shocks)
+    noise = Parameter(root.value[..., columns], root.varies).times(shocks)
     if root.rank == 1:
-        noise = Term(np.eye(len(active))[:, columns], False).times(noise)
+        noise = Parameter(np.eye(len(active))[:, columns], False).times(noise)
     return terms["selection"].times(noise)
 
 
-def _follow(first: Any, transition: Term, pushes: Any) -> Any:
+def _follow(first: Any, transition: Parameter, pushes: Any) -> Any:
     pushes = pushes + pt.zeros(first.type.shape)
     if transition.is_identity:
         return pt.concatenate([first, pushes]).cumsum(axis=0)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.newdata.tables import labels_of, transposed
-from pymc_lgs.systems.inputs import Axis, finite, floats
+from pymc_lgs.newdata.labels import labels_of, transposed
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.systems.inputs import Dimension, finite, floats
 from pymc_lgs.systems.spread import Covariance, checked_root, read_spread
 from pymc_lgs.systems.state_space.timeline import Schedule, ordered_times, time_first
 
 
-class State(NamedTuple):
+class KalmanState(NamedTuple):
     """The state ``mean + root @ normal + diffuse @ flat``.
 
     `unresolved` counts the flat variables that no observation has fixed yet.
@@ -30,12 +30,12 @@ class State(NamedTuple):
 class Axes(NamedTuple):
     """The dimensions against which parameters are read."""
 
-    states: Axis
-    series: Axis
-    shocks: Axis
-    controls: Axis
+    states: Dimension
+    series: Dimension
+    shocks: Dimension
+    controls: Dimension
 
-    def of(self, name: str) -> tuple[Axis, ...]:
+    def of(self, name: str) -> tuple[Dimension, ...]:
         """Return the axes of one step's value of a parameter."""
         return {
             "transition": (self.states, self.states),
@@ -78,7 +78,7 @@ class Axes(NamedTuple):
         return _aligned_stack(name, value, values, axes)
 
 
-def _aligned_stack(name: str, value: Any, values: Array, axes: tuple[Axis, ...]) -> Array:
+def _aligned_stack(name: str, value: Any, values: Array, axes: tuple[Dimension, ...]) -> Array:
     sizes = tuple(axis.size for axis in axes)
     if sizes not in (values.shape, values.shape[1:]) or not (len(values) or values.shape == sizes):
         raise ValueError(
@@ -92,7 +92,7 @@ def _aligned_stack(name: str, value: Any, values: Array, axes: tuple[Axis, ...])
     return np.ascontiguousarray(values[None] if values.shape == sizes else values)
 
 
-def _read_roots(name: str, value: Any, values: Array, axis: Axis) -> Array:
+def _read_roots(name: str, value: Any, values: Array, axis: Dimension) -> Array:
     if values.ndim == 1 and axis.size == 1 and len(values) > 1:
         ordered_times(labels_of(value, 0), name)
         variances = values[:, None]
@@ -142,7 +142,7 @@ def as_matrices(roots: Array) -> Array:
     return roots if roots.ndim == 3 else roots[:, None, :] * np.eye(roots.shape[1])
 
 
-def read_initial(mean: Any, cov: Any, states: Axis) -> State:
+def read_initial(mean: Any, cov: Any, states: Dimension) -> KalmanState:
     """Return the first state. An infinite variance makes that element diffuse."""
     size, name = states.size, "initial_cov"
     values = floats(cov, name)
@@ -157,7 +157,7 @@ def read_initial(mean: Any, cov: Any, states: Axis) -> State:
     spread = read_spread(name, values, states)
     root = spread.root if isinstance(spread, Covariance) else np.diag(np.sqrt(spread[0]))
     centre = np.zeros(size) + states.vector(mean, "initial_mean")
-    return State(centre, root, np.eye(size)[:, flat], int(flat.sum()))
+    return KalmanState(centre, root, np.eye(size)[:, flat], int(flat.sum()))
 
 
 def window(stack: Array, name: str, start: int, steps: int) -> Array:

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import UnidentifiedError
-from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers.parametric.labels import distinct
-from pymc_lgs.systems.state_space.parameters import State
+from pymc_lgs.runtime.arrays import Array, distinct
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.systems.state_space.parameters import KalmanState
 from pymc_lgs.systems.state_space.scalar import Scalar, is_scalar
 from pymc_lgs.systems.state_space.steady import Steady, Watch, uniform_runs
 from pymc_lgs.systems.state_space.taped import (
@@ -30,7 +29,7 @@ class ForwardPass:
 
     Parameters
     ----------
-    start : State
+    start : KalmanState
         The first state, before its observation.
     sensing, motion
         The observations and transitions.
@@ -41,11 +40,11 @@ class ForwardPass:
     ----------
     means : ndarray
         The filtered means that are kept.
-    end : State
+    end : KalmanState
         The state after the last observation or transition.
     """
 
-    def __init__(self, start: State, sensing: Sensing, motion: Motion, keep: Keep) -> None:
+    def __init__(self, start: KalmanState, sensing: Sensing, motion: Motion, keep: Keep) -> None:
         sensing, self._log_density = _decorrelated(sensing)
         if motion.moves == len(sensing.y):  # the last transition leads to a step without data
             sensing = sensing._replace(
@@ -121,7 +120,7 @@ class ForwardPass:
     def _reached(self) -> int:
         return self._stretches[-1][0].stop if self._stretches else 0
 
-    def _step_to(self, stop: int) -> State:
+    def _step_to(self, stop: int) -> KalmanState:
         """Filter the steps before `stop` one by one."""
         if self._scalar:
             ahead = 1

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Gaussian, Layout
-from pymc_lgs.limits import require_memory
-from pymc_lgs.process import public
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.runtime.process import public
 from pymc_lgs.systems.state_space.passes import ForwardPass
 
 

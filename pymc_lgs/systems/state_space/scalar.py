@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.solvers.jit import Kernel
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.jit import Kernel
 from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 from pymc_lgs.systems.state_space import taped
 from pymc_lgs.systems.state_space.kernels import TINY
-from pymc_lgs.systems.state_space.parameters import State
+from pymc_lgs.systems.state_space.parameters import KalmanState
 from pymc_lgs.systems.state_space.taped import Cursor, Keep, Motion, Sensing
 
 
-def is_scalar(start: State, sensing: Sensing) -> bool:
+def is_scalar(start: KalmanState, sensing: Sensing) -> bool:
     """Whether `Scalar` can take the steps once the state is no longer diffuse."""
     return len(start.mean) == 1 and sensing.noise.min(initial=1.0) > TINY
 
@@ -27,7 +27,13 @@ class Scalar:
     degenerate = -1
 
     def __init__(
-        self, start: State, sensing: Sensing, motion: Motion, means: Array, keep: Keep, work: int
+        self,
+        start: KalmanState,
+        sensing: Sensing,
+        motion: Motion,
+        means: Array,
+        keep: Keep,
+        work: int,
     ) -> None:
         self._means, self._work, self.releases = means, work // 8, len(sensing.y)
         taped.require_room(4 * len(means), self.releases, 1)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.gaussian import Layout
-from pymc_lgs.limits import require_memory
-from pymc_lgs.newdata.tables import loading
-from pymc_lgs.process import public
-from pymc_lgs.systems.inputs import Axis, floats, layout_of
+from pymc_lgs.newdata.labels import loading
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.runtime.process import public
+from pymc_lgs.systems.inputs import Dimension, floats, layout_of
 from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
 from pymc_lgs.systems.state_space.passes import ForwardPass
 from pymc_lgs.systems.state_space.results import Filtered, Forecast, Path, Readings
@@ -77,11 +77,11 @@ class StateSpaceSystem:
             floats(observation, "observation").shape,
         )
         size = square[-1] if square else 1
-        states = Axis.of(size, "state", (transition, -1), (observation, -1), (initial_mean, 0))
+        states = Dimension.of(size, "state", (transition, -1), (observation, -1), (initial_mean, 0))
         series = states._replace(dim="series")
         if seen:
             rows = seen[-2] if len(seen) > 1 else 1
-            series = Axis.of(rows, "series", (observation, -2), (observation_cov, -1))
+            series = Dimension.of(rows, "series", (observation, -2), (observation_cov, -1))
         control = np.zeros((size, 0)) if control is None else control
         self._axes = Axes(
             states,
@@ -272,9 +272,9 @@ class StateSpaceSystem:
         return ForwardPass(self._state, sensing, motion, keep)
 
 
-def _columns_of(matrix: Any, name: str, states: Axis) -> Axis:
+def _columns_of(matrix: Any, name: str, states: Dimension) -> Dimension:
     """Return the axis of the columns of a matrix that has a row for each state."""
     shape = floats(matrix, name).shape
     if len(shape) > 1:
-        return Axis.of(shape[-1], name, (matrix, -1))
-    return Axis(1, name) if shape else states
+        return Dimension.of(shape[-1], name, (matrix, -1))
+    return Dimension(1, name) if shape else states

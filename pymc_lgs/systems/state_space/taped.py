@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from pymc_lgs.arrays import Array
-from pymc_lgs.limits import require_memory
-from pymc_lgs.solvers.jit import Kernel
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.jit import Kernel
+from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.systems.state_space import kernels
-from pymc_lgs.systems.state_space.parameters import State
+from pymc_lgs.systems.state_space.parameters import KalmanState
 
 type Keep = Literal["last", "states", "tape"]
 
@@ -58,7 +58,7 @@ class Taped:
 
     Parameters
     ----------
-    start : State
+    start : KalmanState
         The state before these steps.
     sensing, motion
         Their observations, with independent noise, and the transitions into them.
@@ -78,7 +78,13 @@ class Taped:
     """
 
     def __init__(
-        self, start: State, sensing: Sensing, motion: Motion, means: Array, keep: Keep, work: int
+        self,
+        start: KalmanState,
+        sensing: Sensing,
+        motion: Motion,
+        means: Array,
+        keep: Keep,
+        work: int,
     ) -> None:
         size, flat = start.diffuse.shape
         steps, series = sensing.y.shape
@@ -102,7 +108,7 @@ class Taped:
         self.log_density, unresolved, diffuse_steps, self.degenerate = run(
             kernels.run_filter, work, *arguments
         )
-        self.end = State(mean, root[:, :size], root[:, size + 1 :], unresolved)
+        self.end = KalmanState(mean, root[:, :size], root[:, size + 1 :], unresolved)
         self.diffuse_roots = diffuse_roots[:diffuse_steps]
         self._tape = tuple(part[: self._marks[-1] if taped else 0] for part in tape)
 

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_lgs.arrays import Array
 from pymc_lgs.errors import quoted
 from pymc_lgs.newdata.calendar import Calendar, as_times, calendars, spelt
-from pymc_lgs.newdata.labels import as_index, conformed, is_numbering, kind_of, positions
-from pymc_lgs.newdata.tables import labels_of
-from pymc_lgs.systems.inputs import Axis, finite
+from pymc_lgs.newdata.labels import as_index, conformed, is_numbering, kind_of, labels_of, positions
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.systems.inputs import Dimension, finite
 
 # Through these a caller can give each move its own length.
 _LENGTHS = ("transition", "transition_cov", "selection")
@@ -40,7 +39,7 @@ class Timeline:
     ----------
     y : array_like
         As the user gave it.
-    series : Axis
+    series : Dimension
         Its columns.
     schedules : mapping
         For each parameter that varies in time.
@@ -55,7 +54,7 @@ class Timeline:
     ----------
     values : ndarray
         With NaN where an observation is missing.
-    axis, future : Axis
+    axis, future : Dimension
         Its steps, and those ahead.
     rows : ndarray
         The step of each row of `y`.
@@ -66,7 +65,7 @@ class Timeline:
     def __init__(
         self,
         y: Any,
-        series: Axis,
+        series: Dimension,
         schedules: Mapping[str, Schedule],
         elapsed: int,
         past: Past | None,
@@ -74,7 +73,7 @@ class Timeline:
     ) -> None:
         self._schedules, self._elapsed, self._ahead = schedules, elapsed, ahead
         self.values, self.axis = _read_series(time_first(y), series)
-        self.rows, self.future = np.arange(self.axis.size), Axis(ahead, self.axis.dim)
+        self.rows, self.future = np.arange(self.axis.size), Dimension(ahead, self.axis.dim)
         self.recent = None if self.axis.size else past
         labels = self.axis.labels
         if labels is None or not len(labels) or (times := ordered_times(labels, "y")) is None:
@@ -119,7 +118,7 @@ class Timeline:
         if length > len(labels):
             values = np.full((length, self.values.shape[1]), np.nan)
             values[self.rows] = self.values
-            self.values, self.axis = values, Axis(length, self.axis.dim, every[:length])
+            self.values, self.axis = values, Dimension(length, self.axis.dim, every[:length])
 
     def _gives_lengths(self, steps: float) -> bool:
         """Whether a transition has an entry for each row, and too few for so many steps."""
@@ -150,7 +149,7 @@ class Timeline:
         later = np.arange(found.max(initial=-1) + 1, length)
         return np.concatenate([np.zeros(self._elapsed, int), found, later])
 
-    def controls(self, controls: Any, inputs: Axis, moves: int) -> Array:
+    def controls(self, controls: Any, inputs: Dimension, moves: int) -> Array:
         """Return a row of control inputs for each of `moves` moves, and the next if it is given."""
         if controls is None:
             if inputs.size and moves:
@@ -226,12 +225,12 @@ def ordered_times(labels: pd.Index | None, name: str) -> pd.Index | None:
     return times
 
 
-def _read_series(y: Any, series: Axis) -> tuple[Array, Axis]:
+def _read_series(y: Any, series: Dimension) -> tuple[Array, Dimension]:
     values = series.readings(y)
     if series.size > 1 and values.shape == (1, series.size) and np.shape(y) != values.shape:
-        return values, Axis(1, "time")
+        return values, Dimension(1, "time")
     position = int(isinstance(y, xr.DataArray) and y.ndim == 2 and y.dims[0] == series.dim)
-    return values, Axis.of(len(values), "time", (y, position))
+    return values, Dimension.of(len(values), "time", (y, position))
 
 
 def _after(past: pd.Index | None, times: pd.Index) -> pd.Index:

@@ -1,0 +1,1 @@
+"""Evidence, cross-validation and the comparison of models."""

@@ -1,0 +1,147 @@
+"""Cross-validation with the Gaussian variables integrated out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_lgs.analysis.partition import partition
+from pymc_lgs.analysis.split import SplitModel, side_by_side
+from pymc_lgs.comparison.averaging import averaged
+from pymc_lgs.comparison.elpd import CrossValidation, exact_result, labeller, sampled_result
+from pymc_lgs.comparison.observations import Observations
+from pymc_lgs.comparison.refitting import refitted
+from pymc_lgs.comparison.scoring import AtDraws, Scorer
+from pymc_lgs.errors import NotConjugateError, quoted
+from pymc_lgs.graph.node import Node
+from pymc_lgs.inference import bambi
+from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.marginalize import hyperparameter_draws
+from pymc_lgs.inference.provenance import require_posterior, require_same_fit
+from pymc_lgs.inference.sample import sample
+from pymc_lgs.model.traced import TracedModel, UnreadableModelError, root_model
+from pymc_lgs.runtime.arrays import Array, Seed
+from pymc_lgs.runtime.process import public
+
+_FEWEST_DRAWS = 100
+
+
+@public
+def loo(
+    model: Any = None,
+    idata: xr.DataTree | None = None,
+    groups: Any = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    draws: int = 1000,
+    random_seed: Seed = 0,
+) -> CrossValidation:
+    """Predict each observation, or each group of them, from all the others.
+
+    The Gaussian variables are integrated in closed form. Only the remaining ones, if there are
+    any, get Pareto-smoothed importance weights. A fold that those do not reach is refitted.
+
+    Parameters
+    ----------
+    model : pymc.Model or bambi.Model, optional
+        Defaults to the enclosing ``with pm.Model()``.
+    idata : xarray.DataTree, optional
+        A fit of the model, from which the remaining variables are read. By default they are drawn.
+    groups : array_like or dict of str to array_like, optional
+        A label for each element or each row of the observed variable; with several of those, a
+        dict by name. Observations with the same label are left out together and scored jointly.
+        Labelled input is matched to the observed variable's labels.
+    var_names : str or sequence of str, optional
+        The observed variables to leave out. Defaults to all. The others stay in every fit.
+    draws : int
+        The most draws of the remaining variables to use. A longer `idata` is thinned evenly.
+    random_seed : int or numpy.random.Generator, optional
+        For those draws, when there is no `idata`, and for refits.
+
+    Returns
+    -------
+    arviz.ELPDDataLOO
+        Pointwise, and ready for `az.compare`. It also holds the LOO-PIT values in `pit`, and the
+        Monte Carlo error of `elpd` in `mcse`.
+
+    Raises
+    ------
+    NotConjugateError
+        If a likelihood that is to be left out is neither Gaussian nor LogNormal.
+    UnidentifiedError
+        If the posterior is improper, or would be without one of the observations or groups.
+    """
+    require_counts(draws=draws)
+    inner = root_model(bambi.pymc_model(model))
+    try:
+        observations = Observations(inner, _observed_names(inner, var_names))
+    except UnreadableModelError as error:
+        raise NotConjugateError(f"{error}. Use `az.loo`.") from None
+    if idata is not None:
+        _require_fit_of(observations, idata)
+    split, scorer = observations.split, Scorer(observations, groups)
+    labelled = labeller(observations, scorer.labels)
+    if not split.hyperparameters:
+        scores = scorer.at(scorer.coefficients({}, 1)[0])
+        split.verify(split.start)
+        return exact_result(scores, labelled)
+
+    brought = idata is not None
+    if idata is not None:
+        idata = bambi.as_sampled(model, idata)
+    else:
+        names = [variable.rv.name for variable in split.hyperparameters]
+        # Twice the draws that are needed, so that thinning leaves them nearly independent.
+        idata = sample(-(-draws // 2), model=inner, var_names=names, random_seed=random_seed)
+    given, count = _thinned(hyperparameter_draws(idata, split), draws)
+    if brought:
+        _require_posterior_of(inner, idata)
+    split.verify(split.start)
+    scores_at = AtDraws(scorer, given)
+    averages, scores = averaged(
+        scores_at,
+        side_by_side(list(given.values()), count),
+        smooth=not split.discrete.any(),
+        batched=scores_at.batched,
+    )
+    rng = np.random.default_rng(random_seed).spawn(1)[0]
+    refits = refitted(averages, count, observations, scorer.codes, rng)
+    return sampled_result(*refits, scores, labelled, pointwise=groups is None)
+
+
+def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[str]:
+    names = [rv.name for rv in model.observed_RVs]
+    if var_names is not None:
+        wanted = [var_names] if isinstance(var_names, str) else var_names
+        # PyMC renames a variable that has missing values.
+        meant = {name: name if name in names else f"{name}_observed" for name in wanted}
+        if unknown := [name for name in meant if meant[name] not in names]:
+            raise ValueError(
+                f"`var_names` has {quoted(unknown)}, but {quoted(names)} are observed."
+            )
+        names = [name for name in names if name in meant.values()]
+    if not names:
+        raise ValueError("There is no observed variable to leave out.")
+    return names
+
+
+def _require_fit_of(observations: Observations, idata: Any) -> None:
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise TypeError("`idata` must be a DataTree with a posterior. Pass `groups` by keyword.")
+    require_same_fit(idata, observations.traced, "Sample again, or leave `idata` out.")
+
+
+def _require_posterior_of(model: Any, idata: xr.DataTree) -> None:
+    traced = TracedModel(model)
+    split = SplitModel(traced, partition(traced).gaussian)
+    require_posterior(idata, split, hyperparameter_draws(idata, split))
+
+
+def _thinned(given: dict[Node, Array], most: int) -> tuple[dict[Node, Array], int]:
+    available = len(next(iter(given.values())))
+    count = min(available, most)
+    if count < _FEWEST_DRAWS:
+        raise ValueError(f"Importance weights need at least {_FEWEST_DRAWS} draws, not {count}.")
+    kept = np.arange(count) * available // count
+    return {node: batch[kept] for node, batch in given.items()}, count

@@ -1,0 +1,118 @@
+"""Pareto-smoothed importance weights over the hyperparameters, gathered a batch at a time.
+
+The method is that of Vehtari, Simpson, Gelman, Yao and Gabry (2024), with the tail fitted as by
+Zhang and Stephens (2009). Only the largest ratios are kept; the others go into running sums.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from pymc_lgs.runtime.arrays import Array
+
+# A tail whose ratios differ by less than this share has no shape worth estimating.
+_FLAT = 1e-8
+
+
+class Averages(NamedTuple):
+    """For each fold: log densities averaged over the hyperparameters, and their diagnostics."""
+
+    held_out: Array
+    fitted: Array
+    pit: Array
+    pareto_k: Array
+    effective_draws: Array
+
+
+def good_k(draws: int) -> float:
+    """Return the largest Pareto k at which so many draws can be trusted."""
+    return min(1 - 1 / np.log10(draws), 0.7)
+
+
+class ImportanceAverage:
+    """Averages the scores of some folds over draws, each fold without its own influence.
+
+    Parameters
+    ----------
+    folds, draws : int
+        How many there are in all.
+    """
+
+    def __init__(self, folds: int, draws: int) -> None:
+        self._draws, self._tail_length = draws, int(min(draws / 5, 3 * np.sqrt(draws)))
+        # The largest log ratios, with the one below them, and the PIT value of each.
+        self._log_ratios = self._pits = np.empty((folds, 0))
+        # Logs of sums over the other draws: of the ratios, their squares, and the ratios times PIT.
+        self._bulk = np.full((3, folds), -np.inf)
+        self._fitted = np.full(folds, -np.inf)
+
+    def add(self, scores: Array) -> None:
+        """Take the result of `point_scores` or `Groups.scores` for draws along a last axis."""
+        held_out, fitted, *z_scores = scores
+        pits = special.ndtr(z_scores[0]) if z_scores else np.ones_like(fitted)
+        top, densities = _scaled(fitted)
+        self._fitted = np.logaddexp(self._fitted, top + np.log(densities.sum(axis=1)))
+        log_ratios, pits = np.hstack([self._log_ratios, -held_out]), np.hstack([self._pits, pits])
+        if (surplus := log_ratios.shape[1] - self._tail_length - 1) <= 0:
+            self._log_ratios, self._pits = log_ratios, pits
+            return
+        largest = np.arange(len(pits))[:, None], log_ratios.argpartition(surplus)[:, surplus:]
+        self._log_ratios, self._pits = log_ratios[largest], pits[largest]
+        log_ratios[largest] = -np.inf
+        self._bulk = np.logaddexp(self._bulk, _log_sums(log_ratios, pits))
+
+    def averages(self) -> Averages:
+        """Smooth the tails and finish the sums, once every draw has been added."""
+        order = np.arange(len(self._pits))[:, None], self._log_ratios.argsort()
+        raw = self._log_ratios[order]
+        smoothed, shape = _smoothed(raw)
+        total, squares, pit = np.logaddexp(self._bulk, _log_sums(smoothed, self._pits[order]))
+        # A ratio times its density is 1, except where smoothing changed the ratio.
+        top, changes = _scaled(smoothed - raw)
+        count = np.logaddexp(np.log(self._draws - raw.shape[1]), top + np.log(changes.sum(axis=1)))
+        fitted = self._fitted - np.log(self._draws)
+        return Averages(
+            count - total, fitted, np.exp(pit - total), shape, np.exp(2 * total - squares)
+        )
+
+
+def _scaled(logs: Array) -> tuple[Array, Array]:
+    top = logs.max(axis=1)
+    return top, np.exp(logs - top[:, None])
+
+
+def _log_sums(log_ratios: Array, pits: Array) -> Array:
+    top, ratios = _scaled(log_ratios)
+    squares, weighted = (np.einsum("ij,ij->i", ratios, other) for other in (ratios, pits))
+    with np.errstate(divide="ignore"):
+        return np.log([ratios.sum(axis=1), squares, weighted]) + np.outer([1, 2, 1], top)
+
+
+def _smoothed(log_ratios: Array) -> tuple[Array, Array]:
+    """Replace all but the first of each sorted row by quantiles of a generalised Pareto fit."""
+    top, ratios = _scaled(log_ratios)
+    excess = ratios[:, 1:] - ratios[:, :1]
+    shaped, shapes, smoothed = excess[:, -1] > _FLAT, np.zeros(len(top)), log_ratios.copy()
+    shapes[shaped], scale = _pareto_fit(excess[shaped])
+    log_survival = np.log1p(-(np.arange(excess.shape[1]) + 0.5) / excess.shape[1])
+    quantiles = -np.outer(scale, log_survival)
+    quantiles *= special.exprel(-np.outer(shapes[shaped], log_survival))
+    smoothed[shaped, 1:] = np.log(np.minimum(ratios[shaped, :1] + quantiles, 1)) + top[shaped, None]
+    return smoothed, shapes
+
+
+def _pareto_fit(excess: Array) -> tuple[Array, Array]:
+    """Return the shape and scale of each sorted row, by a posterior mean over a grid."""
+    length = excess.shape[1]
+    points = 30 + int(np.sqrt(length))
+    # Repeated draws can tie with the cutoff.
+    least = np.where(excess > 0, excess, np.inf).min(axis=1)
+    quartile = np.maximum(excess[:, int(length / 4 + 0.5) - 1], np.maximum(least, 1e-200))
+    spread = 1 - np.sqrt(points / (np.arange(points) + 0.5))
+    rates = 1 / excess[:, -1] + np.outer(spread, 1 / (3 * quartile))
+    shapes = np.stack([np.log(1 - rate[:, None] * excess).mean(axis=1) for rate in rates])
+    weights = special.softmax(length * (np.log(-rates / shapes) - shapes - 1), axis=0)
+    rate = (weights * rates).sum(axis=0)
+    shape = np.log1p(-rate[:, None] * excess).mean(axis=1)
+    return (length * shape + 5) / (length + 10), -shape / rate

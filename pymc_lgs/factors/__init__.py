@@ -1,0 +1,1 @@
+"""Factorisations of a precision matrix, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Sparse Cholesky factorisation: one analysis of the pattern serves any values."""

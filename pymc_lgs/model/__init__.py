@@ -1,0 +1,1 @@
+"""Reading a PyMC model into traced graphs."""

@@ -1,0 +1,217 @@
+"""The few distributions whose density, as PyMC writes it, is right but cannot be solved well.
+
+Each function here states the same density in other terms.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.scalar as ps
+from pymc.distributions.multivariate import CARRV, MatrixNormalRV
+from pytensor.tensor.random.basic import MvNormalRV
+from scipy import sparse
+
+from pymc_lgs.graph import linalg
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.matrices import diagonal_of, has_positive_diagonal
+from pymc_lgs.graph.node import Node, Shape, literal
+from pymc_lgs.graph.ops import checked, combine, compare, linear, move, reduced, reshape
+from pymc_lgs.graph.rules_linalg import sparse_value
+from pymc_lgs.graph.trace import RANDOM, Tracer
+from pymc_lgs.model.coordinates import Coordinates
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.memory import SMALLER_MATRIX, require_memory
+
+_HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
+_KERNEL_SIZE = 10
+
+
+def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
+    """Write a latent MvNormal as ``mu + root @ v`` where its covariance is unsafe to invert."""
+    parameters = _mv_normal_parameters(rv, tracer)
+    if parameters is None or _precision(parameters[1]) is not None:
+        return None
+    mean, cov = parameters
+    scales, mixing = root = _root(cov)
+    pivots = [scales, mixing and move(_diagonal, mixing)]
+    if any(part and not part.sources and np.isnan(constant(part)).any() for part in pivots):
+        raise ValueError("its covariance is not positive semi-definite")
+    # A small covariance that inverts well keeps a chain of such variables sparse.
+    if shape[-1] < _KERNEL_SIZE and not _is_nearly_singular(root):
+        return None
+    spread = free = tracer.input(rv.name, shape)
+    if mixing is not None:
+        spread = reshape(linalg.matmul(mixing, reshape(free, (*shape, 1))), shape)
+    if scales is not None:
+        spread = combine(ps.mul, scales, spread)
+    return Coordinates(free, combine(ps.add, mean, spread), _bounded(_standard_normal(free), cov))
+
+
+def _bounded(density: Node, cov: Node) -> Node:
+    """End the support where PyMC does: at a negative diagonal, of a given factor too."""
+    given = _precision(cov) or _as_given(cov)
+    # A kernel's diagonal is costly to single out, and its factor is NaN where that is negative.
+    if not given.sources or (given is linalg.unpadded(cov) and _root(cov).scales is None):
+        return density
+    return checked(density, "posdef covariance", -np.inf, has_positive_diagonal(given))
+
+
+def _as_given(cov: Node) -> Node:
+    """Return the covariance, or its factor where that was given."""
+    core = linalg.unpadded(cov)
+    return core.inputs[0] if getattr(core.op, "from_chol", False) else core
+
+
+class _Root(NamedTuple):
+    """The lower factor ``scales[..., None] * mixing`` of a covariance. None stands for 1."""
+
+    scales: Node | None
+    mixing: Node | None
+
+
+def _root(cov: Node) -> _Root:
+    """Keep what scales a covariance apart, so that no matrix changes with it."""
+    given = _as_given(cov)
+    from_chol = given is not linalg.unpadded(cov)
+    if (diagonal := diagonal_of(given)) is not None:
+        if from_chol:
+            return _Root(combine(ps.abs, diagonal), None)
+        return _Root(combine(ps.sqrt, diagonal), None)
+    if (multiple := linalg.as_multiple(given)) is None:
+        return _Root(None, linalg.cholesky(cov))
+    scalar, rest = multiple
+    if from_chol:
+        mixing = linalg.cholesky(linalg.matmul(rest, linalg.transpose(rest), True))
+        return _Root(combine(ps.abs, scalar), mixing)
+    return _Root(combine(ps.sqrt, scalar), linalg.cholesky(rest))
+
+
+def _is_nearly_singular(root: _Root) -> bool:
+    """Whether a constant part of the root is."""
+    scales, mixing = (None if not part or part.sources else constant(part) for part in root)
+    if mixing is not None:
+        return not (_diagonal(mixing) ** 2 > 1e-6 * (mixing**2).sum(axis=-1)).all()
+    return scales is not None and not scales.all()
+
+
+def restated_density(rv: Any, tracer: Tracer) -> Node | None:
+    """Return the density of a CAR, a MatrixNormal or some MvNormals; otherwise None.
+
+    Those are given by their precision, or have a covariance that is diagonal or a multiple of a
+    constant.
+    """
+    if type(rv.owner.op) is CARRV:
+        return _car(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:6]))
+    if type(rv.owner.op) is MatrixNormalRV:
+        return _matrix_normal(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:]))
+    if (parameters := _mv_normal_parameters(rv, tracer)) is None:
+        return None
+    delta, cov = combine(ps.sub, tracer(rv), parameters[0]), parameters[1]
+    if (precision := _precision(cov)) is None:
+        scales, mixing = _root(cov)
+        return None if scales is None else _bounded(_by_root(delta, scales, mixing), cov)
+    if (diagonal := diagonal_of(precision)) is not None:
+        density = _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
+    else:
+        density = _by_precision(
+            delta, *(linalg.as_multiple(precision) or (literal(1.0), precision))
+        )
+    return _bounded(density, cov)
+
+
+def _by_root(delta: Node, scales: Node, mixing: Node | None) -> Node:
+    pivots = scales
+    if mixing is not None:
+        column = linalg.solve(mixing, reshape(delta, (*delta.shape, 1)), "lower")
+        delta = reshape(column, column.shape[:-1])
+        pivots = combine(ps.mul, scales, move(_diagonal, mixing))
+    white = _standard_normal(combine(ps.true_div, delta, scales))
+    density = reduced(combine(ps.sub, white, combine(ps.log, pivots)), [-1])
+    return checked(density, "posdef covariance", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _by_precision(delta: Node, scalar: Node, matrix: Node) -> Node:
+    column = reshape(delta, (*delta.shape, 1))
+    form = reduced(combine(ps.mul, column, linalg.matmul(matrix, column)), [-2, -1])
+    pivots = combine(ps.mul, combine(ps.sqrt, scalar), move(_diagonal, linalg.cholesky(matrix)))
+    scale = reduced(combine(ps.sub, combine(ps.log, pivots), _HALF_LOG_TWO_PI), [-1])
+    density = combine(ps.sub, scale, combine(ps.mul, 0.5, scalar, form))
+    return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _standard_normal(value: Node) -> Node:
+    return combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, value)), _HALF_LOG_TWO_PI)
+
+
+def _matrix_normal(value: Node, mean: Node, row_root: Node, column_root: Node) -> Node:
+    """A sum of squares, where PyMC takes the trace of a matrix of products."""
+    white = linalg.solve(row_root, combine(ps.sub, value, mean), "lower")
+    white = linalg.solve(column_root, linalg.transpose(white), "lower")
+    rows, columns = (combine(ps.log, move(_diagonal, root)) for root in (row_root, column_root))
+    scales = reshape(rows, (*rows.shape[:-1], 1, -1)), reshape(columns, (*columns.shape, 1))
+    half_squares = combine(ps.mul, 0.5, combine(ps.sqr, white))
+    return combine(ps.neg, combine(ps.add, half_squares, *scales, _HALF_LOG_TWO_PI))
+
+
+def _diagonal(matrices: Array) -> Array:
+    return np.diagonal(matrices, 0, -2, -1)
+
+
+def _mv_normal_parameters(rv: Any, tracer: Tracer) -> tuple[Node, Node] | None:
+    if type(rv.owner.op) is not MvNormalRV:
+        return None
+    mean, cov = (tracer(variable) for variable in rv.owner.inputs[2:])
+    if (mean.sources | cov.sources) & RANDOM:
+        return None
+    given = _precision(cov) or linalg.unpadded(cov)
+    if not given.sources and not getattr(given.op, "from_chol", False):
+        _require_symmetric(given)
+    return mean, cov
+
+
+def _precision(cov: Node) -> Node | None:
+    core = linalg.unpadded(cov)
+    return core.inputs[0] if isinstance(core.op, linalg.Solve) and core.op.inverts else None
+
+
+def _require_symmetric(given: Node) -> None:
+    if diagonal_of(given) is not None:
+        return
+    require_memory(3 * given.size, f"A covariance of shape {given.shape}", SMALLER_MATRIX)
+    matrices = constant(given)
+    scale = np.sqrt(abs(_diagonal(matrices)))
+    # Wide enough for a matrix that was computed in float32.
+    if (abs(matrices - matrices.mT) > 1e-6 * scale[..., None] * scale[..., None, :]).any():
+        raise ValueError("its covariance or precision is not symmetric")
+
+
+def _car(value: Node, mean: Node, neighbours: Node, alpha: Node, tau: Node) -> Node | None:
+    """PyMC's density without its dense matrices, including the constant that it leaves out."""
+    if neighbours.sources or value.ndim != 1 or alpha.size != 1 or tau.size != 1:
+        return None
+    weights = sparse_value(neighbours)
+    if weights is None:
+        weights = sparse.csr_array(constant(neighbours))
+    degrees = weights.sum(axis=0)
+    if abs(weights - weights.T).max() > 1e-8 or (degrees <= 0).any():
+        raise ValueError("its `W` must be symmetric and give every node a neighbour")
+    limits = [compare(ps.lt, combine(ps.abs, alpha), 1.0), compare(ps.gt, tau, 0.0)]
+    tau = checked(tau, "-1 < alpha < 1, tau > 0", np.nan, *limits)
+
+    scaling = sparse.diags_array(degrees**-0.5)
+    walk = scaling @ weights @ scaling
+    if alpha.sources:
+        eigenvalues = np.linalg.eigvalsh(walk.toarray())
+        log_det = reduced(combine(ps.log1p, combine(ps.mul, alpha, -eigenvalues)))
+    else:
+        matrix = sparse.csc_array(sparse.eye_array(value.size) - constant(alpha).item() * walk)
+        factor = sparse.linalg.splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0)
+        log_det = literal(np.log(abs(factor.U.diagonal())).sum())
+
+    delta = combine(ps.sub, value, mean)
+    own = reduced(combine(ps.mul, degrees, combine(ps.sqr, delta)))
+    shared = reduced(combine(ps.mul, delta, linear(weights, delta, delta.shape)))
+    form = combine(ps.mul, tau, combine(ps.sub, own, combine(ps.mul, alpha, shared)))
+    scale = combine(ps.add, combine(ps.mul, value.size, combine(ps.log, tau)), log_det)
+    density = combine(ps.mul, 0.5, combine(ps.sub, scale, form))
+    return checked(density, "-1 < alpha < 1, tau > 0", -np.inf, *limits)

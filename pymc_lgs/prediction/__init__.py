@@ -1,0 +1,1 @@
+"""Prediction for new rows, groups, time steps and GP inputs."""

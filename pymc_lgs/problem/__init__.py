@@ -1,0 +1,1 @@
+"""Log densities of degree two, with fixed numbers or as functions of coefficients."""

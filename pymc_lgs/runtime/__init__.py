@@ -1,0 +1,1 @@
+"""Arrays, memory, threads and compilation: what the numerical code asks of the machine."""

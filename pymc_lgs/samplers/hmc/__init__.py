@@ -1,0 +1,1 @@
+"""Hamiltonian Monte Carlo with many walkers in one batch."""

@@ -1,0 +1,1 @@
+"""Independence Metropolis from an adapted proposal."""

@@ -1,0 +1,258 @@
+"""A cheap stand-in for a costly density, which refines itself where it is asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+from scipy.linalg.lapack import dtrtri
+
+from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.samplers.independence.pool import Pool
+from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
+
+_BREAK_EVEN = {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}  # seconds a point, by dimension
+_MOST_NODES = 500
+_DEEPEST_NODE = 40.0  # nats below the mode; lower values would only distort the fit
+_CHECKS = 20
+_SHORTEST_LENGTH = 0.5  # sds. A step drives the lengthscale down without end
+
+_BLOCK = 512  # points at a time, so that the work stays in cache
+
+
+@dataclass(frozen=True)
+class Kriging:
+    """An interpolant of a log density, in coordinates where its bulk is about standard normal.
+
+    Attributes
+    ----------
+    nodes, lengths
+        Where the values were given, and the kernel's lengthscale in each coordinate.
+    misfit
+        Minus twice the restricted log likelihood, by which lengthscales are compared.
+    """
+
+    nodes: Array
+    lengths: Array
+    misfit: float
+    _variance: float
+    _whitener: Array
+    _trend_basis: Array
+    _trend_whitener: Array
+    _kernel_weights: Array
+    _trend_weights: Array
+
+    @classmethod
+    def fit(cls, nodes: Array, values: Array, slack: Array, lengths: Array) -> Self:
+        """Interpolate the values, each only as closely as its relative `slack` asks."""
+        root = np.linalg.cholesky(_kernel(nodes, nodes, lengths) + np.diag(1e-11 * slack**2))
+        whitener = dtrtri(root, lower=True)[0]
+        basis, triangle = np.linalg.qr(whitener @ _trend(nodes))
+        trend_whitener, whitened = np.linalg.inv(triangle), whitener @ values
+        residual = whitened - basis @ (whitened @ basis)
+        spare = len(nodes) - len(triangle)
+        variance = residual @ residual / spare + 1e-12
+        log_det = np.log(root.diagonal()).sum() + np.log(np.abs(triangle.diagonal())).sum()
+        return cls(
+            nodes,
+            lengths,
+            spare * np.log(variance) + 2 * log_det,
+            variance,
+            whitener,
+            basis,
+            trend_whitener,
+            residual @ whitener,
+            trend_whitener @ (whitened @ basis),
+        )
+
+    @classmethod
+    def tuned(cls, nodes: Array, values: Array, slack: Array, lengths: Array) -> Self:
+        """Fit, after one step of a search for each lengthscale."""
+        best = cls.fit(nodes, values, slack, lengths)
+        for axis in np.eye(len(lengths)):
+            for factor in (1.5, 1 / 1.5):
+                trial = cls.fit(nodes, values, slack, (best.lengths * factor**axis).clip(0.3, 15))
+                if trial.misfit < best.misfit:
+                    best = trial
+                    break
+        return best
+
+    def predict(self, points: Array) -> tuple[Array, Array]:
+        """Return the interpolated values and their standard errors."""
+        means, variances = [], []
+        for block in np.split(points, range(_BLOCK, len(points), _BLOCK)):
+            kernel, trend = _kernel(block, self.nodes, self.lengths), _trend(block)
+            explained, unknown = self._error_factors(kernel, trend)
+            means.append(kernel @ self._kernel_weights + trend @ self._trend_weights)
+            variances.append(1 - _row_squares(explained) + _row_squares(unknown))
+        return np.concatenate(means), np.sqrt(self._variance * np.abs(np.concatenate(variances)))
+
+    def most_informative(self, points: Array, allowed: Array, most: int) -> Array:
+        """Return the indices of points whose values would bring all errors within `allowed`."""
+        explained, unknown = self._error_factors(
+            _kernel(points, self.nodes, self.lengths), _trend(points)
+        )
+        prior = _kernel(points, points, self.lengths)
+        covariance = self._variance * (prior - explained @ explained.T + unknown @ unknown.T)
+        chosen: list[int] = []
+        while len(chosen) < most and (excess := covariance.diagonal() / allowed**2).max() > 1:
+            chosen.append(worst := int(excess.argmax()))
+            covariance -= np.outer(covariance[worst], covariance[worst] / covariance[worst, worst])
+        return np.array(chosen, dtype=int)
+
+    def _error_factors(self, kernel: Array, trend: Array) -> tuple[Array, Array]:
+        """Return roots of what the nodes take from the covariance and what the trend adds to it."""
+        explained = kernel @ self._whitener.T
+        return explained, trend @ self._trend_whitener - explained @ self._trend_basis
+
+
+def worth_interpolating(target: Target) -> bool:
+    """Return whether the density is costly, and smooth in few enough coordinates."""
+    return not target.discrete.any() and target.cost > _BREAK_EVEN.get(len(target.start), np.inf)
+
+
+class Surrogate:
+    """Interpolates the log density where the error bound allows, and evaluates it elsewhere.
+
+    Parameters
+    ----------
+    exact, modes
+        The costly target and its modes, each of which gets an interpolant of its own.
+    tolerance
+        The root mean square error in the log density, over the posterior, to aim below.
+
+    Raises
+    ------
+    SamplerFailed
+        At any time, if the density turns out not to be smooth.
+    """
+
+    def __init__(
+        self, exact: Target, modes: Sequence[Mode], tolerance: float, rng: np.random.Generator
+    ) -> None:
+        self._modes, self._tolerance = modes, tolerance
+        self._patches = [_Patch(exact, mode, rng) for mode in modes]
+        self.target = replace(exact, log_density=self._log_density, cost=2e-6)
+
+    def measure_error(self, pool: Pool, rng: np.random.Generator) -> float:
+        """Return the root mean square error of the pool's values, from fresh evaluations.
+
+        The points are stratified by density, finely in the tails, and include both extremes of
+        every coordinate. They become nodes, and later values are held to a tighter bound.
+        """
+        draws = rng.choice(len(pool), 4000, p=pool.weights)
+        draws = draws[np.argsort(pool.log_density[draws])]
+        edges = np.linspace(0, 1, _CHECKS + 1) ** 2.5 * len(draws)
+        points = pool.points[draws]
+        ranks = [rng.uniform(edges[:-1], edges[1:]).astype(int), points.argmin(0), points.argmax(0)]
+        checked = draws[np.concatenate(ranks)]
+        shares = np.append(np.diff(edges), np.ones(len(checked) - _CHECKS))
+        exact = self._by_patch(_Patch.evaluate, pool.points[checked])
+        self._tolerance /= 3
+        return float(np.sqrt(np.average((exact - pool.log_density[checked]) ** 2, weights=shares)))
+
+    def _log_density(self, points: Array) -> Array:
+        return self._by_patch(partial(_Patch.interpolate, tolerance=self._tolerance), points)
+
+    def _by_patch(self, method: Callable[["_Patch", Array], Array], points: Array) -> Array:
+        """Apply the method to each point, on the patch of the nearest mode."""
+        scores = [(points - mode.point) @ np.linalg.inv(mode.root).T for mode in self._modes]
+        owners = np.square(scores).sum(axis=2).argmin(axis=0)
+        values = np.empty(len(points))
+        for owner in np.unique(owners):
+            values[owners == owner] = method(self._patches[owner], points[owners == owner])
+        return values
+
+
+class _Patch:
+    """The interpolant around one mode."""
+
+    def __init__(self, exact: Target, mode: Mode, rng: np.random.Generator) -> None:
+        self._exact, self._mode, self._frame = exact, mode, mode.frame()
+        size = len(mode.point)
+        self._points, self._values = np.empty((0, size)), np.empty(0)
+        self._lengths = np.full(size, 5.0)
+        # The outer nodes keep a Gaussian core from vouching for tails that were never seen.
+        inner, outer = rng.standard_normal((4 + (size + 1) * (size + 2), size)), np.eye(size)
+        self.evaluate(mode.point + np.vstack([1.5 * inner, 5 * outer, -5 * outer]) @ mode.root.T)
+
+    def interpolate(self, points: Array, tolerance: float) -> Array:
+        """Return the log density, after adding nodes until few points are left in doubt."""
+        values = np.empty(len(points))
+        pending = np.arange(len(points))
+        while len(pending):
+            scores = self._scores(points[pending])
+            mean, error = self._fit.predict(scores)
+            values[pending] = self._mode.log_density + mean
+            # The bound is that for the highest value that the point could plausibly have.
+            doubtful = error > tolerance * self._slack(mean + 3 * error)
+            pending = pending[doubtful]
+            chosen = self._next_nodes(scores[doubtful], mean[doubtful], tolerance)
+            if not len(chosen):
+                break
+            values[pending[chosen]] = self.evaluate(points[pending[chosen]])
+            pending = np.delete(pending, chosen)
+        values[pending] = self._exact.evaluate(points[pending])
+        return values
+
+    def evaluate(self, points: Array) -> Array:
+        """Return the true log density, and keep the points as nodes."""
+        values = self._exact.evaluate(points)
+        self._points = np.vstack([self._points, points])
+        self._values = np.append(self._values, values)
+        self.__dict__.pop("_fit", None)
+        return values
+
+    def _next_nodes(self, scores: Array, mean: Array, tolerance: float) -> Array:
+        """Return the indices of the doubtful points that would settle the others."""
+        eligible = np.flatnonzero(mean > -_DEEPEST_NODE)
+        if len(eligible) < 4 or len(self._points) > _MOST_NODES:
+            return eligible[:0]
+        eligible = eligible[:: 1 + len(eligible) // 200]
+        allowed = tolerance * self._slack(mean[eligible]) / 2
+        most = 4 + len(self._points) // 2
+        return eligible[self._fit.most_informative(scores[eligible], allowed, most)]
+
+    @cached_property
+    def _fit(self) -> Kriging:
+        scores, values = self._scores(self._points), self._values - self._mode.log_density
+        usable = values > -_DEEPEST_NODE
+        size = scores.shape[1]
+        if usable.sum() < 3 + (size + 1) * (size + 2) / 2:
+            raise SamplerFailed("the density is too far from quadratic to interpolate")
+        slack = self._slack(values[usable])
+        fit = Kriging.tuned(scores[usable], values[usable], slack, self._lengths)
+        mean, error = fit.predict(scores[~usable])
+        if (mean - 3 * error > -_DEEPEST_NODE / 4).any():
+            raise SamplerFailed("the density has a cliff, which cannot be interpolated")
+        if fit.lengths.min() < _SHORTEST_LENGTH:
+            raise SamplerFailed("the density is too rough to interpolate")
+        self._lengths = fit.lengths
+        return fit
+
+    def _scores(self, points: Array) -> Array:
+        return (points - self._mode.point) @ self._frame.T
+
+    def _slack(self, values: Array) -> Array:
+        """Return the factor by which an error matters less at these heights than in the bulk."""
+        return np.exp(np.clip(-values - len(self._frame), 0, 300) / 3)
+
+
+def _kernel(left: Array, right: Array, lengths: Array) -> Array:
+    """Return a rational quadratic kernel, with distances compressed in the tails."""
+    left, right = (3 * np.arcsinh(points / 3) / lengths for points in (left, right))
+    values = left @ (-2 * right.T)
+    values += 1 + _row_squares(left)[:, None]
+    values += _row_squares(right)
+    return np.reciprocal(values, out=values)
+
+
+def _trend(points: Array) -> Array:
+    padded = np.column_stack([np.ones(len(points)), points])
+    row, column = np.nonzero(np.tri(padded.shape[1]))
+    return padded[:, row] * padded[:, column]
+
+
+def _row_squares(matrix: Array) -> Array:
+    return np.einsum("ij,ij->i", matrix, matrix)

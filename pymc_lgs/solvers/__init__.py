@@ -1,1 +1,0 @@
-"""From a Gaussian problem to means, variances, draws and the normaliser."""

@@ -1,1 +1,0 @@
-"""Gaussian problems that vary with hyperparameters, solved for many values at once."""

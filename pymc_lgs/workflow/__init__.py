@@ -1,1 +1,0 @@
-"""What follows a fit: prediction, cross-validation and model comparison."""
