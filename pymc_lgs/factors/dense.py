@@ -11,11 +11,12 @@ from scipy.linalg.blas import dtrmm
 from pymc_lgs.factors.base import BreakdownError, Factor, is_selection
 from pymc_lgs.precision.dense import require_dense_memory
 from pymc_lgs.precision.products import least_chunks, row_chunks, symmetric, used_columns
+from pymc_lgs.precision.qr import slabs_of, triangle
 from pymc_lgs.problem.fixed import Problem
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import CACHED_FLOATS, row_slices
+from pymc_lgs.runtime.chunks import CACHED_FLOATS
 from pymc_lgs.runtime.memory import require_memory
 
 
@@ -51,14 +52,14 @@ class DenseFactor(Factor):
         """
         size = problem.size
         require_dense_memory(size)
-        upper = np.zeros((size, size), order="F")
+        slabs = (
+            matrix.rows(slab).toarray()[:, ::-1] * scales[slab, None]
+            for (matrix, _), weights, _ in problem.blocks
+            for scales in [np.broadcast_to(np.sqrt(weights), matrix.shape[:1])]
+            for slab in slabs_of(len(scales), size)
+        )
+        upper = triangle(slabs, size)
         with blas.threads_for(size**3):
-            for (matrix, _), weights, _ in problem.blocks:
-                scales = np.broadcast_to(np.sqrt(weights), matrix.shape[:1])
-                for chunk in row_slices(len(scales), max(CACHED_FLOATS // size, 256)):
-                    rows = matrix.rows(chunk).toarray()[:, ::-1]
-                    rows = np.multiply(rows, scales[chunk, None], order="F")
-                    upper = lapack.dtpqrt(0, min(size, 16), upper, rows, 1, 1)[0]
             diagonal = np.einsum("ij,ij->j", upper, upper)
             diagonal[diagonal == 0] = 1
             least = np.finfo(float).eps * np.sqrt(diagonal)

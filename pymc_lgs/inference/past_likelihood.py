@@ -12,13 +12,13 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.node import Node, literal
 from pymc_lgs.precision.dense import normal_equations
 from pymc_lgs.precision.products import symmetric
+from pymc_lgs.precision.qr import reduced_rows, slabs_of, triangle
 from pymc_lgs.problem.fixed import AffineMap, Problem
 from pymc_lgs.problem.linear_map import Part, stacked_mixing
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import EPSILON, Array
 from pymc_lgs.runtime.chunks import row_slices
 
-_CHUNK_FLOATS = 2**19
 _SPARSE_CHUNK_ROWS = 2**17
 
 
@@ -45,11 +45,11 @@ class PastLikelihood(NamedTuple):
                     for rows in _scaled_rows(residual, np.sqrt(weights)):
                         pieces.append(rows)
                         if sum(piece.shape[0] for piece in pieces[1:]) >= _SPARSE_CHUNK_ROWS:
-                            pieces = [_reduced(pieces)]
+                            pieces = [reduced_rows(pieces)]
                 else:
                     right = sparse.diags_array(weights) @ _augmented(partner or residual)
                     form = form + _augmented(residual).T @ right
-            root = _reduced(pieces)
+            root = reduced_rows(pieces)
         slope = np.zeros(problem.size) if problem.linear is None else problem.linear
         return cls(root, form, np.append(slope, problem.constant + constant))
 
@@ -116,62 +116,16 @@ def _scaled_rows(residual: AffineMap, scales: Array) -> Iterator[sparse.csr_arra
         return
     mixing = _mixing(panels, matrix.shape[1])
     width = mixing.shape[0]
-    upper = np.empty((0, width))
-    for chunk in row_slices(len(scales), max(_CHUNK_FLOATS // width, 4 * width)):
-        dense = np.column_stack([*(values[chunk] for values, _ in panels), offset[chunk]])
-        upper = np.linalg.qr(np.vstack([upper, dense * scales[chunk, None]]), mode="r")
+    columns = [*(values for values, _ in panels), offset]
+    slabs = (
+        np.column_stack([values[slab] for values in columns]) * scales[slab, None]
+        for slab in slabs_of(len(scales), width)
+    )
+    # Beside a triangle, fewer rows than columns take less room as they are.
+    upper = (
+        triangle(slabs, width) if len(scales) > width else np.vstack([np.empty((0, width)), *slabs])
+    )
     yield sparse.csr_array(sparse.csr_array(upper) @ mixing)
-
-
-def _reduced(pieces: list[sparse.csr_array]) -> sparse.csr_array:
-    """Return few rows with the same Gram matrix, and no link between latents that it lacks.
-
-    Rows that touch the same latents, such as those of one group, are reduced together.
-    """
-    rows = sparse.vstack(pieces, format="csr")
-    count, width = rows.shape
-    rows.sum_duplicates()
-    common = np.bincount(rows.indices, minlength=width) > count // 4
-    common[-1] = True
-    shared, own = rows[:, common].toarray(), rows[:, ~common]
-    shared_columns, own_columns = np.flatnonzero(common), np.flatnonzero(~common)
-    lengths, pieces = np.diff(own.indptr), [rows[:0]]
-    for length in np.unique(lengths):
-        alike = np.flatnonzero(lengths == length)
-        stored = own.indptr[alike, None] + np.arange(length)
-        values = np.hstack([own.data[stored], shared[alike]])
-        for members, upper in _triangles(own.indices[stored], values):
-            columns = np.hstack(
-                [
-                    own_columns[own.indices[stored[members]]],
-                    np.tile(shared_columns, (len(upper), 1)),
-                ]
-            )
-            pointers = upper.shape[1] * np.arange(len(upper) + 1)
-            pieces.append(
-                sparse.csr_array((upper.ravel(), columns.ravel(), pointers), (len(upper), width))
-            )
-    reduced = sparse.vstack(pieces, format="csr")
-    reduced.eliminate_zeros()
-    if reduced.nnz > width**2:  # patterns that seldom repeat take more room than one triangle
-        return sparse.csr_array(np.linalg.qr(reduced.toarray(), mode="r"))
-    return reduced
-
-
-def _triangles(patterns: Array, values: Array) -> Iterator[tuple[Array, Array]]:
-    """Reduce each set of rows with equal patterns. Yield rows, and a member of each one's set."""
-    order = np.lexsort(patterns.T) if patterns.size else np.arange(len(values))
-    starts = np.flatnonzero(np.append(True, np.diff(patterns[order], axis=0).any(axis=1)))
-    counts, width = np.diff(starts, append=len(order)), values.shape[1]
-    short = order[np.repeat(counts <= width, counts)]
-    yield short, values[short]
-    # Sets of similar size are padded to the same size, and factorised in one call.
-    sizes = np.where(counts > width, np.ceil(np.log2(counts)), -1)
-    for size in np.unique(sizes[sizes >= 0]):
-        first, count = starts[sizes == size, None], counts[sizes == size, None]
-        steps = np.arange(count.max())
-        stack = values[order[first + np.minimum(steps, count - 1)]] * (steps < count)[..., None]
-        yield order[first].repeat(width), np.linalg.qr(stack, mode="r").reshape(-1, width)
 
 
 def posterior_over_prior(
