@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.base import Factor
 from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.problem.fixed import AffineMap
 from pymc_lgs.problem.linear_map import LinearMap
@@ -206,7 +206,7 @@ class Gaussian(ABC):
 class SolvedGaussian(Gaussian):
     """An affine function of a solved problem's latents."""
 
-    def __init__(self, solution: Solution, view: AffineMap, layout: Layout | None = None) -> None:
+    def __init__(self, solution: Factor, view: AffineMap, layout: Layout | None = None) -> None:
         # BLAS threads spin after their work, which would halve the speed of the pass for the sds.
         with blas.threads_for(view.matrix.shape[0] * min(view.matrix.shape[1], 30)):
             super().__init__(view(solution.mean), layout)
@@ -236,7 +236,7 @@ class SolvedGaussian(Gaussian):
 
 
 def deviations(
-    solution: Solution, count: int, rng: np.random.Generator, matrix: LinearMap | None = None
+    solution: Factor, count: int, rng: np.random.Generator, matrix: LinearMap | None = None
 ) -> Array:
     """Return a row for each draw of the latents less their mean, or of `matrix` times those."""
     size = len(solution.mean)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.factors import double_double as dd
-from pymc_lgs.factors.base import CANCELLATION, Factor, FactoredSolution
+from pymc_lgs.factors.base import CANCELLATION, Factor
 from pymc_lgs.precision.dense import NormalEquations
 from pymc_lgs.precision.products import Rounding, require_finite
 from pymc_lgs.problem.fixed import AffineMap, Problem
@@ -104,53 +104,49 @@ class _Slope(NamedTuple):
     mean_square: float = 0.0
 
 
-def from_normal_equations(
-    problem: Problem, factor: Factor, equations: NormalEquations
-) -> FactoredSolution:
-    """Return the solution, with no further pass over the rows unless rounding calls for it."""
+def from_normal_equations(problem: Problem, factor: Factor, equations: NormalEquations) -> Factor:
+    """Locate the factor, with no further pass over the rows unless rounding calls for it."""
     _, shift, squares, (magnitude, terms) = equations
     if problem.linear is not None:
         shift = shift + problem.linear
     mean = factor.solve(shift)
-    solution = _solution(factor, mean, problem.constant + (shift @ mean - squares) / 2)
+    _locate(factor, mean, problem.constant + (shift @ mean - squares) / 2)
     if problem.size and is_sum_of_squares(problem):
         scale = math.sqrt(squares + magnitude @ mean**2)
         error = EPSILON * math.sqrt(terms.max()) * scale
         spread = math.sqrt(magnitude @ factor.inverse_diagonal)
-        if _is_negligible(solution, factor, 10 * error * spread, 10 * error * scale):
-            return solution
+        if _is_negligible(factor, 10 * error * spread, 10 * error * scale):
+            return factor
     return refined(problem, factor, magnitude, mean)
 
 
 def refined(
     problem: Problem, factor: Factor, magnitude: Array, start: Array | None = None
-) -> FactoredSolution:
-    """Return the solution by Newton steps on the residuals, in pairs of floats if need be."""
+) -> Factor:
+    """Locate the factor by Newton steps on the residuals, in pairs of floats if need be."""
     # These passes stream through memory, so threads would only wait for each other.
     with blas.single_threaded():
-        solution, slope = _climb(problem, factor, start, _slope)
+        slope = _climb(problem, factor, start, _slope)
     if not problem.size:
-        return solution
+        return factor
     # A residual is rounded at the size of its terms, and a gradient at the size of the residuals.
-    scale, misfit = math.sqrt((magnitude * solution.mean**2).sum()), math.sqrt(slope.mean_square)
+    scale, misfit = math.sqrt((magnitude * factor.mean**2).sum()), math.sqrt(slope.mean_square)
     spread = math.sqrt(inflation(factor, magnitude).max())
     if is_sum_of_squares(problem):
         errors = scale + 10 * misfit * spread, 10 * scale * misfit
     else:
         errors = (scale + 10 * misfit) * spread, 10 * scale * (scale + misfit)
-    if _is_negligible(solution, factor, *(EPSILON * error for error in errors)):
-        return solution
-    return precisely_refined(problem, factor, solution.mean)
+    if _is_negligible(factor, *(EPSILON * error for error in errors)):
+        return factor
+    return precisely_refined(problem, factor, factor.mean)
 
 
-def precisely_refined(
-    problem: Problem, factor: Factor, start: Array | None = None
-) -> FactoredSolution:
-    """Return the solution by Newton steps whose residuals and gradients are pairs of floats."""
-    solution, slope = _climb(problem, factor, start, _precise_slope)
+def precisely_refined(problem: Problem, factor: Factor, start: Array | None = None) -> Factor:
+    """Locate the factor by Newton steps whose residuals and gradients are pairs of floats."""
+    slope = _climb(problem, factor, start, _precise_slope)
     # What the last step added was computed in float64, and must not have swamped the total.
     if EPSILON * abs(slope.log_density) > TOLERANCE / 10 * (
-        problem.size + abs(solution.log_normalizer)
+        problem.size + abs(factor.log_normalizer)
     ):
         names = quoted(problem.name_columns(np.arange(problem.size)))
         raise UnidentifiedError(
@@ -158,25 +154,21 @@ def precisely_refined(
             "narrower than the spacing of float64 numbers. Raise the smallest scale in the model, "
             "or centre the data."
         )
-    return solution
+    return factor
 
 
-def _solution(factor: Factor, mean: Array, peak: float) -> FactoredSolution:
-    log_normalizer = peak + (factor.size * math.log(2 * math.pi) - factor.log_determinant) / 2
-    if not math.isfinite(log_normalizer):
-        require_finite(log_normalizer)
-    return FactoredSolution(factor, mean, float(log_normalizer))
+def _locate(factor: Factor, mean: Array, peak: float) -> None:
+    if not math.isfinite(factor.located(mean, float(peak)).log_normalizer):
+        require_finite(factor.log_normalizer)
 
 
-def _is_negligible(
-    solution: FactoredSolution, factor: Factor, error_in_sds: float, error_in_log: float
-) -> bool:
+def _is_negligible(factor: Factor, error_in_sds: float, error_in_log: float) -> bool:
     """Say whether errors leave eight digits of the normaliser, and of each mean or its sd."""
-    if error_in_log > TOLERANCE / 10 * (1 + abs(solution.log_normalizer)):
+    if error_in_log > TOLERANCE / 10 * (1 + abs(factor.log_normalizer)):
         return False
     if error_in_sds < TOLERANCE:
         return True
-    return error_in_sds**2 < TOLERANCE**2 * (solution.mean**2 / factor.inverse_diagonal).min()
+    return error_in_sds**2 < TOLERANCE**2 * (factor.mean**2 / factor.inverse_diagonal).min()
 
 
 def _climb(
@@ -184,7 +176,7 @@ def _climb(
     factor: Factor,
     start: Array | None,
     slope_at: Callable[[Problem, Array], _Slope],
-) -> tuple[FactoredSolution, _Slope]:
+) -> _Slope:
     point = factor.solve(_gradient_at_zero(problem)) if start is None else start
     previous = math.inf
     for _ in range(_MOST_STEPS):
@@ -197,7 +189,8 @@ def _climb(
         if not 1e-4 < length < previous / 4:
             break
         previous = length
-    return _solution(factor, point, slope.log_density + length / 2), slope
+    _locate(factor, point, slope.log_density + length / 2)
+    return slope
 
 
 def _gradient_at_zero(problem: Problem) -> Array:

@@ -140,7 +140,7 @@ class BandedFactor(Factor):
 
     def solve(self, columns: Array) -> Array:
         """Multiply by the covariance."""
-        if self._width != 1:
+        if self._width != 1 or not columns.size:
             return super().solve(columns)
         placed = _placed(columns, self._rank)
         return self._restored(lapack.dpttrs(self._pivots, self._lower[1, :-1], placed)[0])
@@ -184,7 +184,8 @@ class BandedFactor(Factor):
         return columns if self._rank is None else columns[self._rank]
 
     def _substitute(self, columns: Array, transpose: str) -> Array:
-        if not self._width:
+        # SciPy's banded routines write out of bounds on an empty request.
+        if not (self._width and columns.size):
             return columns
         return lapack.dtbtrs(self._lower, columns, "L", transpose, "U", overwrite_b=1)[0]
 

@@ -1,7 +1,9 @@
 """What all factorisations of a precision matrix have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -21,65 +23,54 @@ LONGEST_ROW = 64
 _SOLVED_FLOATS = 2**23
 
 
-class Solution(ABC):
-    """The Gaussian that a `Problem` defines, held as a factorisation.
-
-    Attributes
-    ----------
-    mean : ndarray
-        The mean of ``z``.
-    log_normalizer : float
-        The log of the density's integral over ``z``.
-    method : str
-        The factorisation that was used, in words.
-    """
-
-    mean: Array
-    log_normalizer: float
-    method: str
-
-    @abstractmethod
-    def variances(self, rows: LinearMap) -> Array:
-        """Return the variance of each element of ``rows @ z``."""
-
-    @abstractmethod
-    def covariance(self, rows: LinearMap) -> Array:
-        """Return the dense covariance of ``rows @ z``."""
-
-    @abstractmethod
-    def solve(self, columns: Array) -> Array:
-        """Multiply a vector or the columns of a matrix by the covariance of ``z``."""
-
-    @abstractmethod
-    def colour(self, noise: Array) -> Array:
-        """Turn standard normal columns, ``(size, draws)``, into deviations from the mean.
-
-        `noise` may be overwritten.
-        """
-
-
 class BreakdownError(ArithmeticError):
     """A factorisation met a pivot that is not positive, or lost too many digits."""
 
 
 class Factor(ABC):
-    """A root ``G`` of the covariance, ``G @ G.T = inv(Q)``, for a precision matrix ``Q``.
+    """The Gaussian ``exp(peak - (z - mean) @ Q @ (z - mean) / 2)``, or a batch of them.
 
-    Methods that take `columns` accept a vector or a matrix, and leave it unchanged.
+    It is held as a root ``G`` of the covariance, with ``G @ G.T = inv(Q)``. Methods that take
+    `columns` accept a vector or a matrix, and leave it unchanged.
+
+    A batch is the last axis of every attribute and result, and its member ``k`` works on column
+    ``k``. One that is alone works on all columns. Where a member has no factor it gives NaN.
 
     Attributes
     ----------
     size : int
         The order of ``Q``.
-    log_determinant : float
+    log_determinant : float or ndarray
         Of ``Q``.
+    peak : float or ndarray
+        The log density at the mean.
+    error : float or ndarray
+        An estimate of the rounding error in `log_normalizer`, which also bounds that of a draw in
+        sds. It is zero for what `choose.solve` returns, which keeps eight digits or raises.
     method : str
         The factorisation, in words.
     """
 
     size: int
-    log_determinant: float
+    log_determinant: Any
+    peak: Any = 0.0
+    error: Any = 0.0
     method: str
+
+    @cached_property
+    def mean(self) -> Array:
+        """The mean of ``z``."""
+        return np.zeros(self.size)
+
+    @property
+    def log_normalizer(self) -> Any:
+        """The log of the density's integral."""
+        return self.peak + (self.size * math.log(2 * math.pi) - self.log_determinant) / 2
+
+    def located(self, mean: Array, peak: float) -> Self:
+        """Give the density its mode and its height there, in place."""
+        self.mean, self.peak = mean, peak
+        return self
 
     @abstractmethod
     def colour(self, columns: Array) -> Array:
@@ -123,8 +114,9 @@ class Factor(ABC):
 
     def variances(self, rows: LinearMap) -> Array:
         """Return the variance of each element of ``rows @ z``."""
-        panels, scattered = rows.split()
-        count = rows.shape[0]
+        (panels, scattered), count = rows.split(), rows.shape[0]
+        if not (count and self.size):
+            return np.zeros(count)
         if not panels and scattered is not None and is_selection(scattered):
             return scattered.data**2 * self.inverse_diagonal[scattered.indices]
         if self._prefers_roots(count, sum(values.shape[1] for values, _ in panels)):
@@ -142,6 +134,8 @@ class Factor(ABC):
 
     def _covariance_from_roots(self, rows: LinearMap) -> Array:
         count = rows.shape[0]
+        if not (count and self.size):
+            return np.zeros((count, count))
         require_memory(
             3 * count * self.size + count**2,
             f"The covariance of {count:,} elements among {self.size:,} latents",
@@ -224,32 +218,3 @@ def scale_rows(columns: Array, scales: Array) -> Array:
 def row_products(matrix: Array, row: Array, column: Array) -> Array:
     """Return entries of ``matrix @ matrix.T``."""
     return np.einsum("ij,ij->i", matrix[row], matrix[column])
-
-
-class FactoredSolution(Solution):
-    """A mean and a normaliser, with the factor that answers everything else.
-
-    Empty requests stop here, because SciPy's banded routines write out of bounds on them.
-    """
-
-    def __init__(self, factor: Factor, mean: Array, log_normalizer: float) -> None:
-        self.mean = mean
-        self.log_normalizer = log_normalizer
-        self.method = factor.method
-        self._factor = factor
-
-    def variances(self, rows: LinearMap) -> Array:
-        """Return the variance of each element of ``rows @ z``."""
-        return self._factor.variances(rows) if all(rows.shape) else np.zeros(rows.shape[0])
-
-    def covariance(self, rows: LinearMap) -> Array:
-        """Return the dense covariance of ``rows @ z``."""
-        return self._factor.covariance(rows) if all(rows.shape) else np.zeros(rows.shape[:1] * 2)
-
-    def solve(self, columns: Array) -> Array:
-        """Multiply a vector or the columns of a matrix by the covariance of ``z``."""
-        return self._factor.solve(columns) if columns.size else np.zeros(columns.shape)
-
-    def colour(self, noise: Array) -> Array:
-        """Turn standard normal columns, ``(size, draws)``, into deviations from the mean."""
-        return self._factor.colour(noise) if noise.size else noise

@@ -1,6 +1,6 @@
 """Solve a problem by the fastest factorisation that suits its structure and keeps eight digits."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from pymc_lgs.factors.accuracy import (
     require_identified,
 )
 from pymc_lgs.factors.banded import banded_factor
-from pymc_lgs.factors.base import BreakdownError, Factor, Solution
+from pymc_lgs.factors.base import BreakdownError, Factor
 from pymc_lgs.factors.covariance_form import CovarianceForm, KernelForm
 from pymc_lgs.factors.dense import DenseFactor
 from pymc_lgs.factors.extended import ExtendedFactor
@@ -43,7 +43,7 @@ _DENSE_FALLBACK = 10_000
 _CHEAP_QR_FLOPS = 1e10
 
 
-def solve(problem: Problem) -> Solution:
+def solve(problem: Problem) -> Factor:
     """Return the Gaussian that a problem defines.
 
     Raises
@@ -58,34 +58,41 @@ def solve(problem: Problem) -> Solution:
     retain_freed_memory()
     # Overflow and NaN are found in the results, where they can be told apart.
     with np.errstate(all="ignore"):
-        dense = problem.size <= _ALWAYS_DENSE or is_dense(problem)
-        if dense and problem.size > _ALWAYS_DENSE:
-            with suppress(BreakdownError):
-                return by_covariance_form(problem, KernelForm.of_problem(problem))
-        if not dense:
-            precision = sparse_precision(problem)
-            with suppress(BreakdownError):
-                return by_covariance_form(problem, CovarianceForm.of(problem, precision))
-            with suppress(BreakdownError):
-                return by_sparse_cholesky(problem, precision)
-            rank = 0 if precision.update is None else len(precision.update.rows)
-            dense = rank > 0 and (problem.size <= _DENSE_FALLBACK or 2 * rank > problem.size)
-        if dense:
-            with suppress(BreakdownError):
-                return by_dense_cholesky(problem)
-        rows = sum(block.residual.matrix.shape[0] for block in problem.blocks)
-        if is_sum_of_squares(problem) and (dense or rows * problem.size**2 < _CHEAP_QR_FLOPS):
-            with suppress(BreakdownError):
-                return by_qr(problem)
+        for attempt in _ladder(problem):
+            try:
+                return attempt()
+            except BreakdownError:
+                continue
         return by_extended_cholesky(problem)
 
 
-def by_covariance_form(problem: Problem, factor: CovarianceForm) -> Solution:
+def _ladder(problem: Problem) -> Iterator[Callable[[], Factor]]:
+    """Yield the float64 factorisations that suit a problem, the fastest first.
+
+    Each raises `BreakdownError` unless it can show that it has eight digits.
+    """
+    dense = problem.size <= _ALWAYS_DENSE or is_dense(problem)
+    if dense and problem.size > _ALWAYS_DENSE:
+        yield lambda: by_covariance_form(problem, KernelForm.of_problem(problem))
+    if not dense:
+        precision = sparse_precision(problem)
+        yield lambda: by_covariance_form(problem, CovarianceForm.of(problem, precision))
+        yield lambda: by_sparse_cholesky(problem, precision)
+        rank = 0 if precision.update is None else len(precision.update.rows)
+        dense = rank > 0 and (problem.size <= _DENSE_FALLBACK or 2 * rank > problem.size)
+    if dense:
+        yield lambda: by_dense_cholesky(problem)
+    rows = sum(block.residual.matrix.shape[0] for block in problem.blocks)
+    if is_sum_of_squares(problem) and (dense or rows * problem.size**2 < _CHEAP_QR_FLOPS):
+        yield lambda: by_qr(problem)
+
+
+def by_covariance_form(problem: Problem, factor: CovarianceForm) -> Factor:
     """Solve through the covariance of the observations, which has checked its own accuracy."""
     return refined(problem, factor, factor.magnitude)
 
 
-def by_dense_cholesky(problem: Problem) -> Solution:
+def by_dense_cholesky(problem: Problem) -> Factor:
     """Solve through the dense precision, or raise `BreakdownError`."""
     equations = normal_equations(problem)
     factor = DenseFactor.cholesky(equations.precision)
@@ -94,7 +101,7 @@ def by_dense_cholesky(problem: Problem) -> Solution:
     return from_normal_equations(problem, factor, equations)
 
 
-def by_sparse_cholesky(problem: Problem, precision: SparsePrecision) -> Solution:
+def by_sparse_cholesky(problem: Problem, precision: SparsePrecision) -> Factor:
     """Solve through a sparse precision and its low-rank update, or raise `BreakdownError`."""
     matrix, update, rounding = precision
     magnitude = rounding.magnitude
@@ -111,7 +118,7 @@ def by_sparse_cholesky(problem: Problem, precision: SparsePrecision) -> Solution
     return refined(problem, factor, magnitude)
 
 
-def by_qr(problem: Problem) -> Solution:
+def by_qr(problem: Problem) -> Factor:
     """Solve a sum of squares without squaring its condition number, or raise `BreakdownError`."""
     factor, magnitude = DenseFactor.qr(problem)
     inflations = inflation(factor, magnitude)
@@ -121,7 +128,7 @@ def by_qr(problem: Problem) -> Solution:
     return refined(problem, factor, magnitude)
 
 
-def by_extended_cholesky(problem: Problem) -> Solution:
+def by_extended_cholesky(problem: Problem) -> Factor:
     """Solve in double-double arithmetic."""
     try:
         factor = ExtendedFactor(problem)

@@ -94,6 +94,8 @@ class DenseFactor(Factor):
             return symmetric(lapack.dlauum(self._inverse_root, lower=1)[0])[::-1, ::-1]
 
     def _times(self, columns: Array, transpose: bool) -> Array:
+        if not columns.size:
+            return columns
         with blas.threads_for(self.size * columns.size):
             if columns.ndim == 1:
                 # BLAS's triangular product with a vector starts threads at any size.

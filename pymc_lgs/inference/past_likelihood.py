@@ -7,7 +7,7 @@ import numpy as np
 import pytensor.scalar as ps
 from scipy import sparse
 
-from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.base import Factor
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.node import Node, literal
 from pymc_lgs.precision.dense import normal_equations
@@ -129,7 +129,7 @@ def _scaled_rows(residual: AffineMap, scales: Array) -> Iterator[sparse.csr_arra
 
 
 def posterior_over_prior(
-    posterior: Solution, prior: Problem, constant: float
+    posterior: Factor, prior: Problem, constant: float
 ) -> tuple[PastLikelihood, float]:
     """Return the log density of `posterior`'s problem less that of `prior`, plus a constant.
 

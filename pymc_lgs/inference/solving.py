@@ -10,7 +10,7 @@ from pymc_lgs.analysis.extract.columns import UnplannedError
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.factors.accuracy import TOLERANCE
-from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.base import Factor
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.graph.node import Node
@@ -114,7 +114,7 @@ class PiecewiseGaussian(Gaussian):
     """Reads means and sds a set at a time, as for the columns of ``X @ B``, so `X` stays dense."""
 
     def __init__(
-        self, solution: Solution, pieces: Sequence[tuple[Array, AffineMap]], layout: Layout
+        self, solution: Factor, pieces: Sequence[tuple[Array, AffineMap]], layout: Layout
     ) -> None:
         self._solution, self._views = solution, [view for _, view in pieces]
         elements = np.concatenate([elements for elements, _ in pieces])

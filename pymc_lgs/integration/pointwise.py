@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.errors import UnidentifiedError
-from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.base import Factor
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.factors.extended import ExtendedFactor
 from pymc_lgs.integration.gradient import (
@@ -54,7 +54,7 @@ class Pointwise(Integrator):
         )
         self.gradient_cost = 5 * self.cost
 
-    def solution(self, coefficients: Array) -> Solution | None:
+    def solution(self, coefficients: Array) -> Factor | None:
         """Return the Gaussian at one vector of coefficients, or None if there is none."""
         if not np.isfinite(coefficients).all():
             return None
@@ -125,7 +125,7 @@ def _pieces(block: ParametricBlock, marked: Array, rows: int) -> Iterator[Parame
 
 
 def _add_sparse_gradient(
-    gradient: Array, block: ParametricBlock, coefficients: Array, solution: Solution
+    gradient: Array, block: ParametricBlock, coefficients: Array, solution: Factor
 ) -> None:
     """Differentiate a block without products, asking only for variances of sparse rows."""
     size = len(solution.mean)
@@ -147,7 +147,7 @@ def _add_sparse_gradient(
         add_weight_gradient(gradient, block, expected)
 
 
-def _covariances(solution: Solution, left: sparse.csr_array, right: sparse.csr_array) -> Array:
+def _covariances(solution: Factor, left: sparse.csr_array, right: sparse.csr_array) -> Array:
     """Return the covariance of each row of ``left @ z`` with that row of ``right @ z``."""
 
     def variances(rows: sparse.csr_array) -> Array:

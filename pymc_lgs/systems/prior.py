@@ -10,7 +10,7 @@ from scipy import linalg, sparse
 
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.factors.accuracy import TOLERANCE
-from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.base import Factor
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.precision.dense import normal_equations
@@ -95,13 +95,13 @@ class Prior:
         )
         return AffineMap(LinearMap(shape, parts), view(self.origin))
 
-    def condition(self, likelihood: Likelihood) -> Solution:
+    def condition(self, likelihood: Likelihood) -> Factor:
         """Return the posterior of ``v``."""
         blocks = self.blocks + self._blocks_of(likelihood)
         return solve(Problem(self.size, blocks, self._name_columns, None, likelihood.constant))
 
     @cached_property
-    def solution(self) -> Solution:
+    def solution(self) -> Factor:
         """The distribution of ``v``. An improper one raises `UnidentifiedError`."""
         try:
             return self.condition(Likelihood((), 0.0))

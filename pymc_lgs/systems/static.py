@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_lgs.factors.base import Solution
+from pymc_lgs.factors.base import Factor
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, Layout, NoisyGaussian, SolvedGaussian
 from pymc_lgs.newdata.labels import loading
 from pymc_lgs.problem.fixed import AffineMap
@@ -113,7 +113,7 @@ class StaticSystem:
         return f"{type(self).__name__}(latents={latents:,}, observations={rows:,})"
 
     @cached_property
-    def _after_one_reading(self) -> Solution:
+    def _after_one_reading(self) -> Factor:
         return self._prior.condition(self._sensor.observe(np.zeros(self._sensor.axis.size)))
 
     @property
@@ -131,7 +131,7 @@ class StaticSystem:
         system._sensor, system._stated = sensor, None
         return system
 
-    def _seen_by(self, sensor: Sensor, solution: Solution, noise: bool = True) -> Gaussian:
+    def _seen_by(self, sensor: Sensor, solution: Factor, noise: bool = True) -> Gaussian:
         view = self._prior.compose(sensor.signal)
         signal = SolvedGaussian(solution, view, self._layout(sensor.axis))
         checksums = self._sensor.checksums.for_factor(self._prior.size)
