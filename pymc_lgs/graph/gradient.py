@@ -12,7 +12,7 @@ from pytensor.gradient import NullTypeGradError
 from scipy import sparse
 
 from pymc_lgs.graph import linalg, ops
-from pymc_lgs.graph.determinant import LogSize
+from pymc_lgs.graph.determinant import LogSize, SparseLogSize
 from pymc_lgs.graph.elementwise import Elementwise, elementwise
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered
 from pymc_lgs.graph.symbolic import restate
@@ -149,6 +149,15 @@ def _(op: ops.CumSum, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
 def _(op: LogSize, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
     [matrices], weight = node.inputs, ops.reshape(adjoint, (*node.shape, 1, 1))
     return [(matrices, ops.combine(ps.mul, weight, linalg.transpose(linalg.inverse(matrices))))]
+
+
+@_pull_back.register
+def _(op: SparseLogSize, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
+    if op.gradient:
+        raise UntraceableError("a sparse determinant has no second derivative")
+    [weights] = node.inputs
+    slopes = Node(SparseLogSize(op.pattern, gradient=True), [weights], weights.shape)
+    return [(weights, ops.combine(ps.mul, adjoint, slopes))]
 
 
 @_pull_back.register

@@ -1,17 +1,30 @@
-"""Recognise a matrix that is diagonal whatever its inputs are."""
+"""Recognise a matrix that is diagonal, or sparse, whatever its inputs are."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import product
 
 import numpy as np
 import pytensor.scalar as ps
+from pytensor.sparse.basic import DenseFromSparse
+from scipy import sparse
 
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.elementwise import Elementwise, broadcast_from, elementwise, named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.linalg import Cholesky
-from pymc_lgs.graph.node import Node, literal, ordered
+from pymc_lgs.graph.linalg import Cholesky, unpadded
+from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
+from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array, pick
+from pymc_lgs.runtime.chunks import CACHED_FLOATS, row_slices
 
+type SparseTerms = list[tuple[Node, sparse.csr_array]]
+"""The matrix that is a sum of scalars times constant matrices."""
+
+type _Polynomial = dict[tuple[Node, ...], sparse.csr_array]
+
+_SPARSE_BELOW = 0.1
+_MOST_TERMS = 16
 _MASKS: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.logical_or,
     "mul": np.logical_and,
@@ -89,3 +102,115 @@ def _elements(node: Node, positions: Array) -> Node:
         if first == last:
             return _elements(node.inputs[first], moved - op.starts[first])
     return ops.take(positions, node)
+
+
+def sparse_constant(node: Node) -> sparse.csr_array:
+    """Return one constant matrix as a sparse array, without making it dense on the way."""
+    if (given := _given_sparse(node)) is not None:
+        return given
+    matrix = _stored(node)
+    return _compressed(matrix.T).T.tocsr() if matrix.flags.f_contiguous else _compressed(matrix)
+
+
+def if_mostly_zeros(node: Node) -> sparse.csr_array | None:
+    """Return a constant matrix as a sparse array, or None if a sample of it is well filled."""
+    if _given_sparse(node) is None:
+        sample = _stored(node)[:: 1 + node.shape[-2] // 64]
+        if np.count_nonzero(sample) >= _SPARSE_BELOW * sample.size:
+            return None
+    return sparse_constant(node)
+
+
+def _given_sparse(node: Node) -> sparse.csr_array | None:
+    node = unpadded(node)
+    if isinstance(node.op, ops.Opaque) and isinstance(node.op.apply.op, DenseFromSparse):
+        node = node.inputs[0]
+    return sparse.csr_array(node.value, dtype=float) if sparse.issparse(node.value) else None
+
+
+def _stored(node: Node) -> Array:
+    """Return a matrix as it is stored: indicators often take an eighth of the memory."""
+    shape = node.shape[-2:]
+    while isinstance(node.op, ops.Reshape) or (named(node, "cast") and node.dtype == FLOAT):
+        node = node.inputs[0]
+    return constant(node).reshape(shape)
+
+
+def _compressed(matrix: Array) -> sparse.csr_array:
+    """Return ``csr_array(matrix)`` as floats, several times faster than SciPy does."""
+    width, found = matrix.shape[1], {}
+
+    def read(chunks: Sequence[slice]) -> None:
+        for rows in chunks:
+            places = np.flatnonzero(matrix[rows] != matrix.dtype.type(0))
+            found[rows.start] = places + rows.start * width
+
+    blas.in_parallel(read, row_slices(len(matrix), 4 * CACHED_FLOATS // width), least=4)
+    places = np.concatenate([found[start] for start in sorted(found)])
+    row = places // width
+    column, pointers = places - row * width, np.zeros(len(matrix) + 1, int)
+    np.cumsum(np.bincount(row, minlength=len(matrix)), out=pointers[1:])
+    return sparse.csr_array((matrix[row, column].astype(float), column, pointers), matrix.shape)
+
+
+def sparse_terms(matrix: Node) -> SparseTerms | None:
+    """Write one square matrix as a sum of scalars times sparse symmetric constants, if it is one.
+
+    Sums, multiples and products are followed, as in ``tau * (I - rho * W).T @ (I - rho * W)``.
+    """
+    shape, found = matrix.shape[-2:], dict[Node, _Polynomial]()
+
+    def operands(node: Node) -> list[Node]:
+        return [n for n in node.inputs if n.size > 1] if node.sources else []
+
+    for node in ordered([matrix], operands):
+        if node.shape[-2:] != shape or node.size != np.prod(shape):
+            return None
+        terms = _polynomial(node, [found[n] for n in operands(node)])
+        if terms is None or len(terms) > _MOST_TERMS:
+            return None
+        found[node] = terms
+    if not all(map(_is_symmetric, found[matrix].values())):
+        return None
+    times = partial(ops.combine, ps.mul)
+    return [(reduce(times, key, literal(1.0)), part) for key, part in found[matrix].items()]
+
+
+def _is_symmetric(matrix: sparse.csr_array) -> bool:
+    return bool((abs(matrix - matrix.T) - 1e-12 * abs(matrix)).max() <= 0)
+
+
+def _polynomial(node: Node, operands: list[_Polynomial]) -> _Polynomial | None:
+    """Return the constant matrix that each product of scalars multiplies."""
+    if not node.sources:
+        return None if (matrix := if_mostly_zeros(node)) is None else {(): matrix}
+    scalars = [ops.reshape(n, ()) for n in node.inputs if n.size == 1]
+    match node.operation, operands, scalars:
+        case "reshape", [same], []:
+            terms = list(same.items())
+        case "indexing", [mirror], [] if _transposes(node.op):
+            terms = [(key, part.T.tocsr()) for key, part in mirror.items()]
+        case "neg", [right], []:
+            terms = [(key, -part) for key, part in right.items()]
+        case "add" | "sub" as name, [left, right], []:
+            sign = 1 if name == "add" else -1
+            terms = [*left.items(), *((key, sign * part) for key, part in right.items())]
+        case "mul", [rest], [scalar]:
+            terms = [((*key, scalar), part) for key, part in rest.items()]
+        case "truediv", [rest], [scalar] if node.inputs[1].size == 1:
+            scalar = ops.combine(ps.reciprocal, scalar)
+            terms = [((*key, scalar), part) for key, part in rest.items()]
+        case "matrix product", [left, right], []:
+            terms = [(a + b, left[a] @ right[b]) for a, b in product(left, right)]
+        case _:
+            return None
+    total: _Polynomial = {}
+    for key, part in terms:
+        key = tuple(sorted(key, key=lambda scalar: scalar.serial))
+        total[key] = total[key] + part if key in total else part
+    return total
+
+
+def _transposes(op: ops.Move) -> bool:
+    """Whether a move of a single square matrix is the one that the rule for a transpose makes."""
+    return getattr(op.function, "func", None) is np.transpose

@@ -140,15 +140,6 @@ def _(op: DenseFromSparse, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     return [Node(ops.Opaque(apply, 0), inputs, inputs[0].shape, inputs[0].dtype)]
 
 
-def sparse_value(node: Node) -> Any:
-    """Return a constant sparse matrix, even one that was made dense, or else None."""
-    node = linalg.unpadded(node)
-    if isinstance(node.op, ops.Opaque) and isinstance(node.op.apply.op, DenseFromSparse):
-        node = node.inputs[0]
-    is_sparse = not node.sources and node.op is None and sparse.issparse(node.value)
-    return sparse.csr_array(node.value) if is_sparse else None
-
-
 @translate.register(sparse_math.Dot | sparse_math.StructuredDot)
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     left, right = inputs

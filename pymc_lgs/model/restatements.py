@@ -12,11 +12,17 @@ from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
 
 from pymc_lgs.graph import linalg
+from pymc_lgs.graph.determinant import sparse_log_determinant
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.matrices import diagonal_of, has_positive_diagonal
+from pymc_lgs.graph.matrices import (
+    SparseTerms,
+    diagonal_of,
+    has_positive_diagonal,
+    sparse_constant,
+    sparse_terms,
+)
 from pymc_lgs.graph.node import Node, Shape, literal
 from pymc_lgs.graph.ops import checked, combine, compare, linear, move, reduced, reshape
-from pymc_lgs.graph.rules_linalg import sparse_value
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.model.coordinates import Coordinates
 from pymc_lgs.runtime.arrays import Array
@@ -110,6 +116,9 @@ def restated_density(rv: Any, tracer: Tracer) -> Node | None:
     if (precision := _precision(cov)) is None:
         scales, mixing = _root(cov)
         return None if scales is None else _bounded(_by_root(delta, scales, mixing), cov)
+    terms = sparse_terms(precision)
+    if terms and any(sparse.tril(part, -1).count_nonzero() for _, part in terms):
+        return _by_sparse_precision(delta, terms)
     if (diagonal := diagonal_of(precision)) is not None:
         density = _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
     else:
@@ -137,6 +146,22 @@ def _by_precision(delta: Node, scalar: Node, matrix: Node) -> Node:
     scale = reduced(combine(ps.sub, combine(ps.log, pivots), _HALF_LOG_TWO_PI), [-1])
     density = combine(ps.sub, scale, combine(ps.mul, 0.5, scalar, form))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _by_sparse_precision(delta: Node, terms: SparseTerms) -> Node:
+    forms = (
+        combine(ps.mul, scalar, reduced(combine(ps.mul, delta, _times(part, delta)), [-1]))
+        for scalar, part in terms
+    )
+    scale = combine(ps.sub, sparse_log_determinant(terms), 2 * _HALF_LOG_TWO_PI * delta.shape[-1])
+    density = combine(ps.mul, 0.5, combine(ps.sub, scale, combine(ps.add, *forms)))
+    return checked(density, "posdef precision", -np.inf, compare(ps.gt, scale, -np.inf))
+
+
+def _times(matrix: sparse.csr_array, vectors: Node) -> Node:
+    """Multiply each vector, along the last axis, by a sparse matrix."""
+    stacked = sparse.kron(sparse.eye_array(vectors.size // vectors.shape[-1]), matrix, "csr")
+    return linear(stacked, vectors, (*vectors.shape[:-1], matrix.shape[0]))
 
 
 def _standard_normal(value: Node) -> Node:
@@ -187,31 +212,29 @@ def _require_symmetric(given: Node) -> None:
 
 def _car(value: Node, mean: Node, neighbours: Node, alpha: Node, tau: Node) -> Node | None:
     """PyMC's density without its dense matrices, including the constant that it leaves out."""
-    if neighbours.sources or value.ndim != 1 or alpha.size != 1 or tau.size != 1:
+    size = value.shape[-1]
+    if neighbours.sources or neighbours.size != size**2 or alpha.size != 1 or tau.size != 1:
         return None
-    weights = sparse_value(neighbours)
-    if weights is None:
-        weights = sparse.csr_array(constant(neighbours))
+    weights, alpha, tau = sparse_constant(neighbours), reshape(alpha, ()), reshape(tau, ())
     degrees = weights.sum(axis=0)
     if abs(weights - weights.T).max() > 1e-8 or (degrees <= 0).any():
         raise ValueError("its `W` must be symmetric and give every node a neighbour")
+    scaling, eye = sparse.diags_array(degrees**-0.5), sparse.eye_array(size, format="csr")
+    log_det = sparse_log_determinant([(literal(1.0), eye), (alpha, -scaling @ weights @ scaling)])
     limits = [compare(ps.lt, combine(ps.abs, alpha), 1.0), compare(ps.gt, tau, 0.0)]
     tau = checked(tau, "-1 < alpha < 1, tau > 0", np.nan, *limits)
 
-    scaling = sparse.diags_array(degrees**-0.5)
-    walk = scaling @ weights @ scaling
-    if alpha.sources:
-        eigenvalues = np.linalg.eigvalsh(walk.toarray())
-        log_det = reduced(combine(ps.log1p, combine(ps.mul, alpha, -eigenvalues)))
-    else:
-        matrix = sparse.csc_array(sparse.eye_array(value.size) - constant(alpha).item() * walk)
-        factor = sparse.linalg.splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0)
-        log_det = literal(np.log(abs(factor.U.diagonal())).sum())
-
-    delta = combine(ps.sub, value, mean)
-    own = reduced(combine(ps.mul, degrees, combine(ps.sqr, delta)))
-    shared = reduced(combine(ps.mul, delta, linear(weights, delta, delta.shape)))
-    form = combine(ps.mul, tau, combine(ps.sub, own, combine(ps.mul, alpha, shared)))
-    scale = combine(ps.add, combine(ps.mul, value.size, combine(ps.log, tau)), log_det)
+    # `D - alpha W` is `(1 - alpha) D + alpha (D - W)`: squares of values, and of their differences.
+    delta, edges = combine(ps.sub, value, mean), sparse.tril(weights, -1, "coo")
+    own, steps = (
+        reduced(combine(ps.mul, weight, combine(ps.sqr, rows)), [-1])
+        for weight, rows in [
+            (degrees, delta),
+            (edges.data, _times(eye[edges.row] - eye[edges.col], delta)),
+        ]
+    )
+    own = combine(ps.mul, combine(ps.sub, 1.0, alpha), own)
+    form = combine(ps.mul, tau, combine(ps.add, own, combine(ps.mul, alpha, steps)))
+    scale = combine(ps.add, combine(ps.mul, size, combine(ps.log, tau)), log_det)
     density = combine(ps.mul, 0.5, combine(ps.sub, scale, form))
     return checked(density, "-1 < alpha < 1, tau > 0", -np.inf, *limits)

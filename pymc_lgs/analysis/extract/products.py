@@ -1,32 +1,25 @@
 """How a row selection passes through matrix products and solves."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
-from scipy import sparse
 
 from pymc_lgs.analysis.extract.arrangement import OWN_FORM
 from pymc_lgs.analysis.extract.entries import copies
 from pymc_lgs.analysis.extract.lowering import Bilinear, Lowering, lower
 from pymc_lgs.analysis.extract.rules import through_sparse
 from pymc_lgs.graph import linalg
-from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.matrices import diagonal_of
-from pymc_lgs.graph.node import FLOAT, Node
-from pymc_lgs.graph.ops import Reshape, combine, reshape
+from pymc_lgs.graph.matrices import diagonal_of, if_mostly_zeros
+from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.ops import combine, reshape
 from pymc_lgs.problem.parametric_map import CoefficientMatrix, Entries
-from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array, distinct, groups, repeated
-from pymc_lgs.runtime.chunks import row_slices
 
 _LARGE_MATRIX = 100
 _MOST_VECTORS = 8
-_SPARSE_BELOW = 0.1
-_READ_ELEMENTS = 2**18
 
 
 @lower.register
@@ -113,7 +106,7 @@ def _by_reference(
     if fixed.size < _LARGE_MATRIX or fixed.size > shape[0] * shape[1]:
         return False
     on_rows, length = selection._replace(column=lines.number), operand_lines.length
-    if not fixed.sources and (scattered := _if_mostly_zeros(fixed)) is not None:
+    if not fixed.sources and (scattered := if_mostly_zeros(fixed)) is not None:
         spread, counts = through_sparse((scattered.T if transposed else scattered).tocsr(), on_rows)
         firsts = copies(selection._replace(column=operand_lines.first), counts).column
         lowering.ask(operand, spread._replace(column=firsts + operand_lines.stride * spread.column))
@@ -139,33 +132,3 @@ def _by_reference(
             select, matrix, form_of, start + operand_lines.stride * np.arange(length)
         )
     return True
-
-
-def _if_mostly_zeros(node: Node) -> Any:
-    """Return a constant matrix as a sparse array, or None if a sample of it is well filled."""
-    shape = node.shape[-2:]
-    # Indicators are read as they are stored, often in an eighth of the memory.
-    while isinstance(node.op, Reshape) or (named(node, "cast") and node.dtype == FLOAT):
-        node = node.inputs[0]
-    matrix = constant(node).reshape(shape)
-    sample = matrix[:: 1 + len(matrix) // 64]
-    if np.count_nonzero(sample) >= _SPARSE_BELOW * sample.size:
-        return None
-    return _compressed(matrix.T).T if matrix.flags.f_contiguous else _compressed(matrix)
-
-
-def _compressed(matrix: Array) -> sparse.csr_array:
-    """Return ``csr_array(matrix)`` as floats, several times faster than SciPy does."""
-    width, found = matrix.shape[1], {}
-
-    def read(chunks: Sequence[slice]) -> None:
-        for rows in chunks:
-            places = np.flatnonzero(matrix[rows] != matrix.dtype.type(0))
-            found[rows.start] = places + rows.start * width
-
-    blas.in_parallel(read, row_slices(len(matrix), _READ_ELEMENTS // width), least=4)
-    places = np.concatenate([found[start] for start in sorted(found)])
-    row = places // width
-    column, pointers = places - row * width, np.zeros(len(matrix) + 1, int)
-    np.cumsum(np.bincount(row, minlength=len(matrix)), out=pointers[1:])
-    return sparse.csr_array((matrix[row, column].astype(float), column, pointers), matrix.shape)
