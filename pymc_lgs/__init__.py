@@ -27,6 +27,7 @@ _HOMES = {
     "plot_prior_posterior": "plots.prior_posterior",
     "plot_shrinkage": "plots.shrinkage",
     "posterior": "inference.exact",
+    "posterior_from_record": "inference.posterior",
     "predict": "prediction.predict",
     "predictive": "prediction.predict",
     "prior": "inference.exact",

@@ -6,6 +6,7 @@ from pymc_lgs.analysis.partition import Analysis, examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.model.snapshot import frozen
 from pymc_lgs.model.traced import TracedModel, root_model
 from pymc_lgs.runtime.process import public
 
@@ -73,4 +74,4 @@ def _exact(model: Any) -> TracedModel:
     analysis, traced = examine(root_model(model))
     if traced is None or analysis.kind != "exact":
         raise analysis.refusal("The posterior of this model is not Gaussian.")
-    return traced
+    return frozen(traced)

@@ -5,10 +5,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -20,13 +18,13 @@ from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.inference import absorbed, storage
 from pymc_lgs.inference.draws import Recorder, chunks, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported, summary_table
 from pymc_lgs.inference.reuse import declare
 from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.updating import History, updated
-from pymc_lgs.model.snapshot import Snapshot
 from pymc_lgs.model.traced import UnreadableModelError
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.checksums import Checksums
@@ -57,11 +55,11 @@ class Posterior:
         self._solved = solved(split)
         split, self._solution = self._solved.split, self._solved.solution
         self._split, self._traced, self._history = split, split.traced, history
-        self._traced.model = Snapshot(self._traced)
-        # One that is used at once and dropped is spared the pass over the data.
-        self._checksums = self._traced.model.checksums() if lasting else Checksums()
+        # One that lasts must be traced from a `Snapshot`. Others are spared the pass over the data.
+        model = self._traced.model
+        self._checksums = model.checksums() if lasting else Checksums()
         self._forgotten = history.forgotten if history else frozenset()
-        self._model = self._traced.model.without(self._forgotten)
+        self._model = model.without(self._forgotten) if history else model
         self._labels = Labels(self._traced, self._model)
         self._lock = threading.RLock()  # the traced graph grows as it is asked for more
         self._gaussians: dict[str, Gaussian] = {}
@@ -235,13 +233,9 @@ class Posterior:
             yield self._split, self._forgotten
 
     def __reduce__(self) -> tuple:
-        # The factorisation is redone on loading, because traced nodes belong to one process.
         self._checksums.check()
-        used = {term.node for term in self._split.terms}
-        kept = [term.node in used for term in self._traced.terms]
         with self._lock:
-            history = self._history and self._seen
-        return _loaded, (cloudpickle.dumps(self._traced.model), kept, history)
+            return posterior_from_record, storage.stored(self._split, self._history and self._seen)
 
     @cached_property
     def _seen(self) -> History:
@@ -285,9 +279,33 @@ class Posterior:
         )
 
 
-def _loaded(snapshot: bytes, kept: list[bool], history: History | None) -> Posterior:
-    traced = cloudpickle.loads(snapshot).traced()
-    if history is not None:
-        return Posterior(history.split(traced), history)
-    terms = list(compress(traced.terms, kept))
-    return Posterior(SplitModel(traced, list(traced.variables), terms))
+@public
+def posterior_from_record(model: bytes, record: Mapping[str, Any]) -> Posterior:
+    """Rebuild a pickled `Posterior`. It is `pickle.load` that calls this.
+
+    Parameters
+    ----------
+    model : bytes
+        A pickle of the model's graph and data.
+    record : mapping
+        The version of the format, and what else the posterior depends on, as plain arrays.
+
+    Returns
+    -------
+    Posterior
+
+    Raises
+    ------
+    ValueError
+        If this version of the library cannot read the record.
+    """
+    return Posterior(*storage.restored(model, record))
+
+
+# Pickles name a function by its module, and this one will stay wherever the code moves.
+posterior_from_record.__module__ = "pymc_lgs"
+
+
+def _loaded(*arguments: Any) -> Posterior:
+    """Pickles of version 0.2.0 call this, by this name in this module."""
+    return posterior_from_record(*absorbed.migrated(*arguments))

@@ -23,7 +23,7 @@ _MOST_ERROR = TOLERANCE / 10
 
 
 class History(NamedTuple):
-    """What stands in for rows that are no longer held.
+    """What stands in for rows that are no longer held. `absorbed` relies on its place and order.
 
     Attributes
     ----------

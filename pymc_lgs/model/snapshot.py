@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from pytensor.tensor import TensorConstant
@@ -14,10 +15,12 @@ from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.runtime.checksums import Checksums
 
 
+@dataclass(eq=False, repr=False)
 class Snapshot:
     """Stands in for a `pm.Model`, and does not follow later changes to it.
 
-    It shares the model's graph, which never changes, and has its own lists and data.
+    It shares the model's graph, which never changes, and has its own lists and data. The fields
+    are what a stored posterior holds of its model, so a change to them is one of that format.
 
     Attributes
     ----------
@@ -27,35 +30,45 @@ class Snapshot:
         The value of each shared variable, each constant array, and the length of each dimension.
     """
 
-    def __init__(self, traced: TracedModel) -> None:
+    graph: list[Any]
+    data: dict[Any, Any]
+    free_RVs: list[Any]
+    observed_RVs: list[Any]
+    basic_RVs: list[Any]
+    data_vars: list[Any]
+    deterministics: list[Any]
+    potentials: list[Any]
+    named_vars: dict[str, Any]
+    coords: dict[str, Any]
+    named_vars_to_dims: dict[str, Any]
+    dim_lengths: dict[str, Any]
+    rvs_to_values: dict[Any, Any]
+    rvs_to_transforms: dict[Any, Any]
+    rvs_to_initial_values: dict[Any, Any]
+
+    @classmethod
+    def of(cls, traced: TracedModel) -> Self:
+        """Return the model with the data that it had when it was traced."""
         model = traced.model
-        self.graph = ordered([*model.named_vars.values(), *model.dim_lengths.values()], all_inputs)
-        arrays = [v for v in self.graph if is_shared_array(v) or _is_constant_array(v)]
-        self.data = {v: constant(traced.tracer(v)) for v in (*arrays, *model.dim_lengths.values())}
-        self.free_RVs, self.observed_RVs = list(model.free_RVs), list(model.observed_RVs)
-        self.basic_RVs, self.data_vars = list(model.basic_RVs), list(model.data_vars)
-        self.deterministics, self.potentials = list(model.deterministics), list(model.potentials)
-        self.named_vars, self.coords = dict(model.named_vars), dict(model.coords)
-        self.named_vars_to_dims = dict(model.named_vars_to_dims)
-        self.dim_lengths = dict(model.dim_lengths)
-        self.rvs_to_values = dict(model.rvs_to_values)
-        self.rvs_to_transforms = dict(model.rvs_to_transforms)
-        self.rvs_to_initial_values = dict(model.rvs_to_initial_values)
+        graph = ordered([*model.named_vars.values(), *model.dim_lengths.values()], all_inputs)
+        arrays = [v for v in graph if is_shared_array(v) or _is_constant_array(v)]
+        data = {v: constant(traced.tracer(v)) for v in (*arrays, *model.dim_lengths.values())}
+        listed = (getattr(model, field.name) for field in fields(cls)[2:])
+        return cls(graph, data, *(list(v) if isinstance(v, list) else dict(v) for v in listed))
 
-    def changed(self, data: Mapping[Any, Any], coords: Mapping[str, Any]) -> "Snapshot":
+    def changed(self, data: Mapping[Any, Any], coords: Mapping[str, Any]) -> Self:
         """Return a snapshot with some other data and labels."""
-        other = copy(self)
-        other.data, other.coords = self.data | dict(data), self.coords | dict(coords)
-        return other
+        return replace(self, data=self.data | dict(data), coords=self.coords | dict(coords))
 
-    def without(self, names: Collection[str]) -> "Snapshot":
+    def without(self, names: Collection[str]) -> Self:
         """Return a snapshot that does not list some data, observations and Deterministics."""
-        other = copy(self)
-        other.data_vars, other.observed_RVs, other.deterministics = (
+        data_vars, observed, deterministics = (
             [variable for variable in listed if variable.name not in names]
             for listed in (self.data_vars, self.observed_RVs, self.deterministics)
         )
-        return other
+        return replace(
+            self, data_vars=data_vars, observed_RVs=observed, deterministics=deterministics
+        )
 
     def checksums(self) -> Checksums:
         """Return checksums of the arrays that the user can still write to."""
@@ -74,6 +87,13 @@ class Snapshot:
     def traced(self) -> TracedModel:
         """Read the model with the snapshot's data."""
         return TracedModel(self, self.data)
+
+
+def frozen(traced: TracedModel) -> TracedModel:
+    """Return the same nodes over a `Snapshot`, for a result that outlives the call."""
+    other = copy(traced)
+    other.model = Snapshot.of(traced)
+    return other
 
 
 def _is_constant_array(variable: Any) -> bool:

@@ -109,7 +109,7 @@ class PredictedNodes:
             if isinstance(dim, str)
         }
         coords |= {dim: tuple(labels) for dim, labels in change.labels.items() if dim in coords}
-        shown = Snapshot(change.traced).changed({}, coords)
+        shown = Snapshot.of(change.traced).changed({}, coords)
         shown.named_vars_to_dims |= {
             v.name: change.keys[v] for v in required if _is_whole(change, v)
         }
