@@ -5,7 +5,7 @@ from typing import Any
 
 # Each name is imported on first use, so that `import pymc_lgs` costs nothing.
 _HOMES = {
-    "Analysis": "analysis.partition",
+    "Analysis": "inference.analyze",
     "Evidence": "comparison.evidence",
     "Gaussian": "gaussian",
     "GaussianProcessRegression": "systems.gp.regression",
@@ -17,7 +17,7 @@ _HOMES = {
     "TooLargeError": "errors",
     "UnidentifiedError": "errors",
     "Validation": "validation.report",
-    "analyze": "inference.exact",
+    "analyze": "inference.analyze",
     "compare": "comparison.compare",
     "evidence": "comparison.evidence",
     "loo": "comparison.loo",

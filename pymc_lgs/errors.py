@@ -15,6 +15,17 @@ class TooLargeError(MemoryError):
     """The request would not fit in memory. The message gives the size and the alternative."""
 
 
+class SamplerFailed(RuntimeError):
+    """The sampler's own checks show that it cannot do the job. The message is the reason."""
+
+
+class Funnel(SamplerFailed):
+    """The density rises without bound as a scale shrinks, and has no other peak."""
+
+    def __init__(self) -> None:
+        super().__init__("the density peaks only in the neck of a funnel")
+
+
 def quoted(names: Iterable[str], most: int = 8) -> str:
     """Return names as they stand in a message, cut short when there are many."""
     shown = [f"'{name}'" for name in names]

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
-from pymc_lgs.errors import NotConjugateError, UnidentifiedError, quoted
+from pymc_lgs.errors import NotConjugateError, SamplerFailed, UnidentifiedError, quoted
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_target import MarginalTarget
@@ -16,7 +16,6 @@ from pymc_lgs.inference.prior_mass import improper_prior, log_prior_mass, unsolv
 from pymc_lgs.model.traced import root_model
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.process import public
-from pymc_lgs.samplers.target import SamplerFailed
 
 _MOST_HYPERPARAMETERS = 200
 

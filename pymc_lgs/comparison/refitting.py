@@ -14,13 +14,12 @@ import numpy as np
 from pymc_lgs.comparison.joint import JointProblem
 from pymc_lgs.comparison.observations import Observations
 from pymc_lgs.comparison.reweighting import Averages, good_k
-from pymc_lgs.errors import UnidentifiedError
+from pymc_lgs.errors import SamplerFailed, UnidentifiedError
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
 from pymc_lgs.problem.parametric_map import Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.target import SamplerFailed
 
 _MOST_REFITS = 30
 # With more, one integral takes many times as long as the fit.

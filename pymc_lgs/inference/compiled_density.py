@@ -8,12 +8,11 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_lgs.analysis.split import SplitModel, total
-from pymc_lgs.errors import quoted
+from pymc_lgs.errors import SamplerFailed, quoted
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node
 from pymc_lgs.model.traced import Variable
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.target import SamplerFailed
 
 _ABSOLUTE = 1e-3
 _RELATIVE = {"float64": 1e-6, "float32": 1e-3}  # PyMC takes the logs of some constants in float32

@@ -1,31 +1,13 @@
-"""The calls that analyze a model, and solve one that is Gaussian throughout."""
+"""The calls that solve a model that is Gaussian throughout."""
 
 from typing import Any
 
-from pymc_lgs.analysis.partition import Analysis, examine
+from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
-from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.model.snapshot import frozen
 from pymc_lgs.model.traced import TracedModel, root_model
 from pymc_lgs.runtime.process import public
-
-
-@public
-def analyze(model: Any = None) -> Analysis:
-    """Find the variables of a model that can be integrated exactly.
-
-    Parameters
-    ----------
-    model : pymc.Model or bambi.Model, optional
-        Defaults to the enclosing ``with pm.Model()``. It is not altered.
-
-    Returns
-    -------
-    Analysis
-        The Gaussian variables, the remaining ones, and the reason for each of those.
-    """
-    return examine(root_model(pymc_model(model)))[0]
 
 
 @public

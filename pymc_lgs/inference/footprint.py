@@ -19,10 +19,9 @@ _SHORTEST_WARM_UP = 400
 
 
 def has_room_to_integrate(
-    traced: TracedModel, remaining: Sequence[str], names: Sequence[str], count: int
+    traced: TracedModel, theta: int, names: Sequence[str], count: int
 ) -> bool:
-    """Say whether our samplers can hold `count` draws of `names`, and of all that they sample."""
-    theta = sum(traced.variables[name].input.size for name in remaining)
+    """Say whether our samplers can hold `count` draws of `names` and of `theta` coordinates."""
     return fits(count * (_size(traced, names) + _STATISTICS + _COPIES_OF_THETA * theta))
 
 

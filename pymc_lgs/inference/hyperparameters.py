@@ -1,46 +1,66 @@
 """The two samplers of the marginal density, with what each reports to the user."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
+from rich.console import Console
+from rich.progress import Progress
+from rich.theme import Theme
 
+from pymc_lgs.analysis.split import SplitModel
+from pymc_lgs.errors import SamplerFailed
+from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal, MarginalGradient
 from pymc_lgs.inference.marginal_target import MarginalTarget
+from pymc_lgs.inference.nuts_cost import nuts_is_faster
+from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.start import starting_point
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.process import warn
 from pymc_lgs.samplers.hmc import hamiltonian
 from pymc_lgs.samplers.hmc.clusters import find_clusters
-from pymc_lgs.samplers.hmc.warmup import warm_up
 from pymc_lgs.samplers.independence import sampler as independence
-from pymc_lgs.samplers.target import Mode, SamplerFailed
+from pymc_lgs.samplers.target import Mode
 
 _LONGEST_AUTOCORRELATION = 12
 _MOST_DIVERGENT = 0.003
 _LEAST_DOUBT = 0.05  # in the log of the mass
+_QUIET_SECONDS = 1.5
+
+type Report = Callable[[float], None]
+"""Takes the fraction of a stage that is done."""
 
 
-class Hyperparameters(NamedTuple):
+class _Chains(NamedTuple):
     """Chains of ``theta``, their sample statistics, and attributes for the posterior."""
 
     theta: Array
     stats: dict[str, Array]
     attrs: dict[str, Any]
+    doubt: float
+    """How much log mass may lie in modes that were missed."""
 
 
 class Samplers:
-    """Draws a marginal's ``theta``. `settings` are the arguments of `pm.sample`."""
+    """Draws ``theta``, and then the named variables. `settings` are those of `pm.sample`."""
 
     def __init__(
-        self, marginal: Marginal, rng: np.random.Generator, settings: dict[str, Any]
+        self,
+        split: SplitModel,
+        names: Sequence[str],
+        rng: np.random.Generator,
+        settings: Mapping[str, Any],
     ) -> None:
-        self._marginal, self._target, self._rng = marginal, MarginalTarget(marginal), rng
-        self._settings = settings
+        self._marginal = marginal = Marginal(split)
+        self._target, self._rng, self._settings = MarginalTarget(marginal), rng, settings
         self._draws, self._chains = settings["draws"], settings["chains"]
+        self._names, self._count = names, self._draws * self._chains
         self._modes: tuple[Mode, ...] = ()
-        self._tried = False
 
     @cached_property
     def _gradient(self) -> MarginalGradient:
@@ -49,17 +69,66 @@ class Samplers:
 
     def independence_seconds(self) -> float:
         """Predict the time of `by_independence`."""
-        return independence.seconds(self._target.target(), self._draws * self._chains)
+        return self._target.independence_seconds(self._count)
 
     def hamiltonian_seconds(self) -> float:
         """Predict the time of `by_hamiltonian`."""
         return hamiltonian.seconds(self._gradient.cost, self._draws, self._chains)
 
-    def by_independence(self, progress: Callable[[float], None]) -> Hyperparameters:
+    def nuts_is_faster(self, seconds: float) -> bool:
+        """Say whether `pm.sample` should beat a sampler that takes `seconds`."""
+        with self._marginal.threads():
+            return nuts_is_faster(self._marginal, self._in_all(seconds), self._rng, self._settings)
+
+    def by_independence(self) -> xr.DataTree:
         """Draw by independent proposals, or raise `SamplerFailed`."""
-        rng, seconds = self._rng, self.independence_seconds()
-        self._tried = True
-        self._allow(seconds)
+        return self._completed(self._independent, self.independence_seconds())
+
+    def by_hamiltonian(self, may_diverge: bool) -> xr.DataTree:
+        """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
+        allowed = max(_MOST_DIVERGENT * self._count, 2) if may_diverge else 0
+        return self._completed(partial(self._hamiltonian, allowed), self.hamiltonian_seconds())
+
+    def _in_all(self, seconds: float) -> float:
+        """Add the time for the latents to that of a sampler."""
+        return seconds + self._marginal.integrator.draw_cost * self._count
+
+    def _completed(
+        self, sampler: Callable[[float, Report], _Chains], seconds: float
+    ) -> xr.DataTree:
+        """Draw the hyperparameters with `sampler`, and then the latents."""
+        began, marginal, split = time.perf_counter(), self._marginal, self._marginal.split
+        chains, draws, count, settings = self._chains, self._draws, self._count, self._settings
+        recorder = Recorder(split, self._names, count)
+        marginal.budget.renew(self._in_all(seconds))
+        shown = settings["progressbar"] and not settings.get("quiet")
+        with marginal.threads(), progress_bar(shown, settings.get("progressbar_theme")) as show:
+            theta, stats, attrs, doubt = sampler(seconds, partial(show, "Hyperparameters"))
+            if doubt > _LEAST_DOUBT:
+                warn(
+                    f"Independent searches disagree about the modes of {self._target.names()}, so "
+                    "some may be missing. Narrow the priors, or give `initvals` near those you "
+                    "expect."
+                )
+            batches = split.unpack(theta.reshape(count, -1))
+            given = {v.input: batch for v, batch in zip(split.hyperparameters, batches)}
+            try:
+                marginal.record(recorder, given, count, self._rng, partial(show, "Latents"))
+            except KeyboardInterrupt:
+                if not recorder.filled:
+                    raise
+                chains, draws = max(1, recorder.filled // draws), min(draws, recorder.filled)
+                warn(f"Interrupted: returning {chains} x {draws} draws.")
+        return Labels(split.traced).tree(
+            recorder.result(chains, draws),
+            {name: values[:chains, :draws] for name, values in stats.items()},
+            sampling_time=time.perf_counter() - began,
+            mode_disagreement=doubt,
+            **attrs,
+        )
+
+    def _independent(self, seconds: float, progress: Report) -> _Chains:
+        rng = self._rng
         found = self._target.modes(rng, seconds, list(np.unique(self._initvals(), axis=0)))
         self._modes = found.modes
         run = self._target.run(
@@ -67,7 +136,7 @@ class Samplers:
                 target, found.modes, self._draws, self._chains, rng, progress
             ),
             found,
-            self._draws * self._chains,
+            self._count,
         )
         stats = {
             "lp": run.log_density,
@@ -75,31 +144,21 @@ class Samplers:
             "diverging": np.zeros_like(run.accepted),
         }
         attrs = {
-            "route": "independence",
             "interpolation_error": run.interpolation_error or 0.0,
             "tuning_steps": 0,
             "modes": len(found.modes),
         }
-        return self._reported(run.theta, stats, attrs, found.doubt(run.log_integral))
+        return _Chains(run.theta, stats, attrs, found.doubt(run.log_integral))
 
-    def by_hamiltonian(self, progress: Callable[[float], None]) -> Hyperparameters:
-        """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
-        rng, target, seconds = self._rng, self._target, self.hamiltonian_seconds()
+    def _hamiltonian(self, allowed: float, seconds: float, progress: Report) -> _Chains:
+        rng, target = self._rng, self._target
         count = hamiltonian.walker_count(self._gradient.cost, self._draws, self._chains)
-        self._allow(seconds)
         starts = self._initvals()
         starts = starts if len(starts) else self._marginal.split.start[None]
         init = self._settings.get("init", "auto")
         jitter = float(init == "auto" or "jitter" in init)
         gradient = target.watched(self._gradient)
-        warmup = warm_up(gradient, starts.repeat(count // len(starts), axis=0), rng, jitter)
-        if (periods := self._marginal.split.periods).angles.any():
-            # The gradient has a copy of each mode in every period. Gather the walkers in one.
-            if not self._modes:
-                periods.avoid(warmup.states[-1].points)
-            warmup = warm_up(gradient, periods.wrapped(warmup.states[-1].points), rng, 0.0)
-        last = warmup.states[-1]
-        self._marginal.settle(last.points[last.log_density.argsort()[count // 2]])
+        warmup = target.warmed_up(gradient, starts.repeat(count // len(starts), 0), rng, jitter)
         clusters = target.searched(
             lambda density: find_clusters(
                 density, gradient, warmup.history, rng, seconds, self._modes
@@ -112,8 +171,6 @@ class Samplers:
         )
         target.judge(run.failed_points, run.theta[0, -1])
         divergences = int(run.stats["diverging"].sum())
-        # A shape that has defeated the other sampler gets no benefit of the doubt.
-        allowed = 0 if self._tried else max(_MOST_DIVERGENT * self._draws * self._chains, 2)
         if divergences > allowed:
             raise SamplerFailed(f"{divergences} trajectories diverged, as they do in a funnel")
         if (stuck := ~(run.autocorrelation_times < run.length / 2)).any():
@@ -129,26 +186,11 @@ class Samplers:
                 "independent ones than their number. Take more draws, or reparameterize."
             )
         attrs = {
-            "route": "marginal HMC",
             "tuning_steps": run.tuning_steps,
             "walkers": run.walkers,
             "modes": run.modes,
         }
-        return self._reported(run.theta, run.stats, attrs, clusters.disagreement)
-
-    def _reported(
-        self, theta: Array, stats: dict[str, Array], attrs: dict[str, Any], doubt: float
-    ) -> Hyperparameters:
-        if doubt > _LEAST_DOUBT:
-            warn(
-                f"Independent searches disagree about the modes of {self._target.names()}, so "
-                "some may be missing. Narrow the priors, or give `initvals` near those you expect."
-            )
-        return Hyperparameters(theta, stats, attrs | {"mode_disagreement": doubt})
-
-    def _allow(self, seconds: float) -> None:
-        marginal = self._marginal
-        marginal.allow(seconds + marginal.integrator.draw_cost * self._draws * self._chains)
+        return _Chains(run.theta, run.stats, attrs, clusters.disagreement)
 
     def _initvals(self) -> Array:
         """Return the starting points that the user gave: none, one, or one for each chain."""
@@ -159,3 +201,29 @@ class Samplers:
         traced, variables = split.traced, split.hyperparameters
         points = [starting_point(traced, variables, own) for own in each]
         return np.reshape(points, (len(each), len(split.start)))
+
+
+@contextmanager
+def progress_bar(shown: object, theme: object = None) -> Iterator[Callable[[str, float], None]]:
+    """Yield a function that takes the name of a stage and the fraction of it that is done."""
+    bar = Progress(
+        # On rich's own console, a bar that starts inside the user's is drawn beneath it.
+        console=Console(theme=theme) if isinstance(theme, Theme) else None,
+        # Bars in two threads would each put back the other's streams.
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    began, stages = time.monotonic(), {}
+
+    def update(stage: str, fraction: float) -> None:
+        if shown and time.monotonic() - began > _QUIET_SECONDS:
+            if stage not in stages:
+                bar.start()
+                stages[stage] = bar.add_task(stage, total=1)
+            bar.update(stages[stage], completed=fraction)
+
+    try:
+        yield update
+    finally:
+        if stages:
+            bar.stop()

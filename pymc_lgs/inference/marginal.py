@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.split import SplitModel, side_by_side, unpacked
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
@@ -17,7 +18,6 @@ from pymc_lgs.integration.choose import integrator
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.chunks import row_slices, run_random
-from pymc_lgs.samplers.target import SamplerFailed
 
 _SECONDS_PER_ELEMENT = 1e-9
 _THREADED_SECONDS = 0.1
@@ -29,6 +29,23 @@ type Integrate = Callable[[Array, Array], Array]
 """Maps coefficients, and the rest of each point's log density, to integrals over the latents."""
 
 
+class Budget:
+    """The work that the exact solver may still do, in seconds by a count of operations."""
+
+    def __init__(self) -> None:
+        self._left = np.inf
+
+    def renew(self, seconds: float) -> None:
+        """Begin a job that is predicted to take `seconds`."""
+        self._left = _LEAST_PATIENCE + _PATIENCE * seconds
+
+    def charge(self, seconds: float) -> None:
+        """Take some work off the budget, and raise `SamplerFailed` once it is spent."""
+        self._left -= seconds
+        if self._left < 0:
+            raise SamplerFailed("too many points need the exact solver or extended precision")
+
+
 class Marginal:
     """Integrates a `SplitModel` over its latents, for batches of hyperparameters.
 
@@ -38,10 +55,15 @@ class Marginal:
         The model.
     reference : ndarray, optional
         Typical coefficients. Defaults to those near the centre of the prior.
+
+    Attributes
+    ----------
+    budget : Budget
+        Without limit until it is renewed. Once it is spent, any method may raise `SamplerFailed`.
     """
 
     def __init__(self, split: SplitModel, reference: Array | None = None) -> None:
-        self.split, self._allowance = split, np.inf
+        self.split, self.budget = split, Budget()
         if reference is None:
             # The centre itself is often special: a multiplier of exactly zero hides its latents.
             theta = split.start + 0.1 * ~split.discrete
@@ -50,7 +72,7 @@ class Marginal:
         self._require_solvable(reference)
 
     def _centre(self, coefficients: Array) -> None:
-        self.integrator = integrator(self.split.problem, coefficients, self._charge)
+        self.integrator = integrator(self.split.problem, coefficients, self.budget.charge)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
@@ -67,24 +89,16 @@ class Marginal:
         """Roughly the seconds that the density of one point of a batch takes."""
         return self.integrator.cost + _SECONDS_PER_ELEMENT * self.split.evaluation.work
 
-    def allow(self, seconds: float) -> None:
-        """Set the exact solver's budget, for a job that is predicted to take `seconds`.
-
-        Once it is spent, by a count of operations, any method may raise `SamplerFailed`.
-        """
-        self._allowance = _LEAST_PATIENCE + _PATIENCE * seconds
-
-    def _charge(self, seconds: float) -> None:
-        self._allowance -= seconds
-        if self._allowance < 0:
-            raise SamplerFailed("too many points need the exact solver or extended precision")
-
     def threads(self) -> AbstractContextManager[Any]:
         """Return the context to work in: batches use the cores better than BLAS does."""
         return blas.single_threaded() if self.cost < _THREADED_SECONDS else nullcontext()
 
-    def log_density(self, theta: Array, integrate: Integrate | None = None) -> Array:
+    def log_density(self, theta: Array) -> Array:
         """Return the log density of each row: minus infinity off the support, NaN on failure."""
+        return self.integrated(lambda at, _: self.integrator.log_normalizer(at), theta)
+
+    def integrated(self, integrate: Integrate, theta: Array) -> Array:
+        """Return `log_density`, with the integrals over the latents from `integrate`."""
         values = np.empty(len(theta))
         for rows in chunks(len(theta), self.split.evaluation.width):
             rest, coefficients = self.split.evaluate(theta[rows])
@@ -92,11 +106,7 @@ class Marginal:
             values[rows] = rest
             if possible.any():
                 chosen = coefficients if possible.all() else coefficients[possible]
-                values[rows][possible] += (
-                    integrate(chosen, rest[possible])
-                    if integrate
-                    else self.integrator.log_normalizer(chosen)
-                )
+                values[rows][possible] += integrate(chosen, rest[possible])
         return values
 
     def settle(self, theta: Array) -> None:
@@ -180,12 +190,12 @@ class Marginal:
         given: dict[Node, Array],
         count: int,
         rng: np.random.Generator,
-        progress: Callable[[int], None] = lambda done: None,
+        progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
         """Record every variable for each draw in `given`."""
         for z, needed in self._completed(given, count, recorder.needs, recorder.width, rng):
             recorder.record(z, needed)
-            progress(recorder.filled)
+            progress(recorder.filled / count)
 
 
 class MarginalGradient:

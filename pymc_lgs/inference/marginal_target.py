@@ -1,6 +1,7 @@
 """The marginal density as the samplers see it, as precise as each point's mass calls for."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -9,7 +10,7 @@ from pymc.distributions.transforms import CholeskyCorrTransform, CholeskyCovPack
 from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTransform
 
 from pymc_lgs.analysis.split import SplitModel, side_by_side, total
-from pymc_lgs.errors import UnidentifiedError, quoted
+from pymc_lgs.errors import Funnel, SamplerFailed, UnidentifiedError, quoted
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference.compiled_density import CompiledDensity
@@ -18,11 +19,12 @@ from pymc_lgs.integration.integrator import TOLERANCE
 from pymc_lgs.model.coordinates import is_packed_factor
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.walkers import Gradient
+from pymc_lgs.samplers.hmc.warmup import Warmup, warm_up
 from pymc_lgs.samplers.independence import sampler as independence
 from pymc_lgs.samplers.independence.sampler import Chains, Integral
 from pymc_lgs.samplers.modes.propriety import Improper, require_proper_beyond
-from pymc_lgs.samplers.modes.search import Funnel, Modes, find_modes
-from pymc_lgs.samplers.target import Hyperprior, SamplerFailed, Target
+from pymc_lgs.samplers.modes.search import Modes, find_modes
+from pymc_lgs.samplers.target import NEGLIGIBLE_MASS, Hyperprior, Target
 
 _ERROR_WITH_FALLBACK, _ERROR_WITHOUT_FALLBACK = 1e-3, 1e-2
 _NEGLIGIBLE_DRAWS = 4  # by an estimate that errs high where the density falls
@@ -35,6 +37,61 @@ _ELEMENTWISE = (LogTransform, LogOddsTransform, IntervalTransform, LogExpM1)
 _OF_SCALES = (LogTransform, CholeskyCorrTransform, CholeskyCovPacked)
 
 
+@dataclass
+class _Summit:
+    """The highest point of the density so far, by which to judge the mass of others.
+
+    Attributes
+    ----------
+    height, rest
+        Its log density, and the part of that which is not the integral.
+    is_final
+        Whether the search for modes is over. `rest` is then the least of any mode.
+    """
+
+    height: float = -np.inf
+    rest: float = -np.inf
+    is_final: bool = False
+
+
+class _Attempt:
+    """The density for one try at a job, with or without the exact solver.
+
+    Attributes
+    ----------
+    target : Target
+        What the job is given.
+    skipped : int
+        How many of the points so far the fast route has declined.
+    """
+
+    def __init__(self, marginal: Marginal, prior: Hyperprior, summit: _Summit, exact: bool) -> None:
+        self._marginal, self._summit, self._exact, self.skipped = marginal, summit, exact, 0
+        split, density = marginal.split, partial(marginal.integrated, self._integral)
+        start = split.periods.wrapped(split.start)
+        self.target = Target(density, start, split.discrete, marginal.cost, prior)
+
+    def _integral(self, coefficients: Array, rest: Array) -> Array:
+        integrator, summit, size = self._marginal.integrator, self._summit, len(self.target.start)
+        values, errors = integrator.estimate(coefficients)
+        # An error matters in proportion to the density, and not at all on a very steep slope.
+        peak = summit.height if summit.is_final else -np.inf
+        relaxed = np.minimum(_ERROR_WITH_FALLBACK * np.exp(peak - size - values - rest), 1)
+        least = _ERROR_WITH_FALLBACK if self._exact else _ERROR_WITHOUT_FALLBACK
+        failed = ~(errors < np.maximum(np.maximum(relaxed, -1e-6 * values), least))
+        # Where the prior has all but vanished, only a far better fit could make up for it. Once
+        # the modes are known, there is none.
+        hopeless = failed & (rest < summit.rest - _HOPELESS_DROP - size)
+        values[failed], values[hopeless] = np.nan, -np.inf if summit.is_final else np.nan
+        self.skipped += int(np.isnan(values).sum())
+        if self._exact and (precise := failed & ~hopeless).any():
+            values[precise] = integrator.log_normalizer(coefficients[precise])
+        heights = np.fmax(values + rest, -np.inf)
+        if not summit.is_final and heights[best := heights.argmax()] > summit.height:
+            summit.height, summit.rest = heights[best], rest[best]
+        return values
+
+
 class MarginalTarget:
     """Finds the modes of a `Marginal`, and runs samplers on it.
 
@@ -43,17 +100,14 @@ class MarginalTarget:
     """
 
     def __init__(self, marginal: Marginal) -> None:
-        self._marginal, self._prior = marginal, hyperprior(marginal.split)
-        self._peak = self._best = self._rest_at_modes = -np.inf
-        self._skipped = 0
+        self._marginal, self._prior, self._summit = marginal, hyperprior(marginal.split), _Summit()
 
-    def target(self, fallback: bool = False) -> Target:
-        """Return the density, with or without the exact solver for what the fast route declines."""
-        marginal, self._skipped = self._marginal, 0
-        density = partial(marginal.log_density, integrate=partial(self._integral, fallback))
-        split = marginal.split
-        start = split.periods.wrapped(split.start)
-        return Target(density, start, split.discrete, marginal.cost, self._prior)
+    def _attempt(self, exact: bool) -> _Attempt:
+        return _Attempt(self._marginal, self._prior, self._summit, exact)
+
+    def independence_seconds(self, draws: int = _USUAL_POINTS) -> float:
+        """Predict the time that the independence sampler takes."""
+        return independence.seconds(self._attempt(exact=False).target, draws)
 
     def searched[T](self, search: Callable[[Target], T], is_easy: Callable[[T], bool]) -> T:
         """Return the result of a search, repeated with the exact solver if that may change it.
@@ -63,12 +117,12 @@ class MarginalTarget:
         UnidentifiedError
             If the posterior is improper.
         """
-        funnel = None
+        funnel, fast = None, self._attempt(exact=False)
         try:
-            if is_easy(found := search(self.target())):
+            if is_easy(found := search(fast.target)):
                 return found
         except SamplerFailed as failure:
-            if not self._skipped and not isinstance(failure, Improper):
+            if not fast.skipped and not isinstance(failure, Improper):
                 raise
             funnel = failure if isinstance(failure, Funnel) else None
         try:
@@ -78,7 +132,7 @@ class MarginalTarget:
 
     def _precisely[T](self, search: Callable[[Target], T]) -> T:
         try:
-            return search(self.target(fallback=True))
+            return search(self._attempt(exact=True).target)
         except Improper as error:
             raise UnidentifiedError(
                 f"The posterior of {self.names(error.marked)} is improper, or too nearly so for "
@@ -95,7 +149,7 @@ class MarginalTarget:
             try:
                 return gradient(theta)
             except SamplerFailed:
-                self._marginal.allow(0)
+                self._marginal.budget.renew(0)
                 self._precisely(lambda target: require_proper_beyond(target, theta))
                 raise
 
@@ -103,25 +157,43 @@ class MarginalTarget:
 
     def modes(self, rng: np.random.Generator, seconds: float, hints: Sequence[Array] = ()) -> Modes:
         """Return what `find_modes` does, and tune the integration to the heaviest mode."""
-        periods = self._marginal.split.periods
 
-        def search(hints: Sequence[Array]) -> Modes:
-            hints = [periods.wrapped(hint) for hint in hints]
-            return self.searched(lambda t: find_modes(t, rng, seconds, hints), self._is_easy)
+        def search(hints: Sequence[Array]) -> tuple[Modes, Array]:
+            hints = [self._marginal.split.periods.wrapped(hint) for hint in hints]
+            found = self.searched(lambda t: find_modes(t, rng, seconds, hints), self._is_easy)
+            return found, np.array([mode.point for mode in found.modes])
 
-        found = search(hints)
-        if periods.angles.any():
-            periods.avoid(points := np.array([mode.point for mode in found.modes]))
-            found = search([*hints, *points])
+        found, points = search(hints)
+        if (gathered := self._in_one_period(points)) is not None:
+            found, points = search([*hints, *gathered])
         self._marginal.settle(found.modes[0].point)
-        rests, _ = self._marginal.split.evaluate(np.array([m.point for m in found.modes]))
-        self._peak, self._rest_at_modes = found.modes[0].log_density, rests.min()
+        rests, _ = self._marginal.split.evaluate(points)
+        self._summit = _Summit(found.modes[0].log_density, rests.min(), is_final=True)
         return found
+
+    def warmed_up(
+        self, gradient: Gradient, starts: Array, rng: np.random.Generator, jitter: float
+    ) -> Warmup:
+        """Return what `warm_up` does, and tune the integration to a typical walker."""
+        warmup = warm_up(gradient, starts, rng, jitter)
+        if (gathered := self._in_one_period(warmup.states[-1].points)) is not None:
+            warmup = warm_up(gradient, gathered, rng, 0.0)
+        last = warmup.states[-1]
+        self._marginal.settle(last.points[last.log_density.argsort()[len(starts) // 2]])
+        return warmup
+
+    def _in_one_period(self, points: Array) -> Array | None:
+        """Return the points in periods that cut no mode in two, or None if there are no angles."""
+        if not (periods := self._marginal.split.periods).angles.any():
+            return None
+        if not self._summit.is_final:
+            periods.avoid(points)
+        return periods.wrapped(points)
 
     def integral(self, rng: np.random.Generator) -> tuple[float, float]:
         """Return the log integral, and its error from sampling and from doubt about the modes."""
-        seconds = independence.seconds(self.target(), _USUAL_POINTS)
-        self._marginal.allow(seconds)
+        seconds = self.independence_seconds()
+        self._marginal.budget.renew(seconds)
         found = self.modes(rng, seconds)
         run = self.run(lambda target: independence.integrate(target, found.modes, rng), found)
         return run.log_integral, float(np.hypot(run.error, found.doubt(run.log_integral)))
@@ -130,15 +202,16 @@ class MarginalTarget:
         self, job: Callable[[Target], T], found: Modes, draws: int = _USUAL_POINTS
     ) -> T:
         """Return the result of a sampler, once the points at which it failed are accounted for."""
-        result, negligible = None, _NEGLIGIBLE_DRAWS / max(draws, _USUAL_POINTS)
+        result, fast = None, self._attempt(exact=False)
+        negligible = min(NEGLIGIBLE_MASS, _NEGLIGIBLE_DRAWS / draws)
         if self._is_easy(found):
             try:
-                result = job(self.target())
+                result = job(fast.target)
             except SamplerFailed:
-                if not self._skipped:
+                if not fast.skipped:
                     raise
-        if result is None or (self._skipped and result.failures.mass > negligible):
-            result = job(self.target(fallback=True))
+        if result is None or (fast.skipped and result.failures.mass > negligible):
+            result = job(self._attempt(exact=True).target)
         mode = found.modes[0].point
         self.judge(np.vstack([result.failures.points, self._failed_integers(mode)]), mode)
         return result
@@ -151,7 +224,7 @@ class MarginalTarget:
         points = mode + np.multiply.outer(_WHOLE_STEPS, axes).reshape(-1, len(mode))
         drops = self._prior.log_density(mode[None]) - self._prior.log_density(points)
         points = points[~(drops > _HOPELESS_DROP)]
-        return points[np.isnan(self.target(fallback=True).evaluate(points))]
+        return points[np.isnan(self._attempt(exact=True).target.evaluate(points))]
 
     def judge(self, failed: Array, typical: Array) -> None:
         """Raise `SamplerFailed` unless PyMC too has no density at failed points near the mass."""
@@ -165,26 +238,6 @@ class MarginalTarget:
         split = self._marginal.split
         marks = split.unpack(np.ones((1, len(split.start))) if marked is None else marked[None])
         return quoted(v.rv.name for v, own in zip(split.hyperparameters, marks) if own.any())
-
-    def _integral(self, fallback: bool, coefficients: Array, rest: Array) -> Array:
-        integrator, size = self._marginal.integrator, len(self._marginal.split.start)
-        values, errors = integrator.estimate(coefficients)
-        # An error matters in proportion to the density, and not at all on a very steep slope.
-        relaxed = np.minimum(_ERROR_WITH_FALLBACK * np.exp(self._peak - size - values - rest), 1)
-        least = _ERROR_WITH_FALLBACK if fallback else _ERROR_WITHOUT_FALLBACK
-        failed = ~(errors < np.maximum(np.maximum(relaxed, -1e-6 * values), least))
-        # Where the prior has all but vanished, only a far better fit could make up for it. Once
-        # the modes are known, there is none.
-        hopeless = failed & (rest < self._rest_at_modes - _HOPELESS_DROP - size)
-        searching = self._peak == -np.inf
-        values[failed], values[hopeless] = np.nan, np.nan if searching else -np.inf
-        self._skipped += int(np.isnan(values).sum())
-        if fallback and (precise := failed & ~hopeless).any():
-            values[precise] = integrator.log_normalizer(coefficients[precise])
-        heights = np.fmax(values + rest, -np.inf)
-        if searching and heights[best := heights.argmax()] > self._best:
-            self._best, self._rest_at_modes = heights[best], rest[best]
-        return values
 
     def _is_easy(self, found: Modes) -> bool:
         """Whether the modes are far from the points that need the exact solver."""

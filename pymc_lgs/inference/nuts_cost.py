@@ -5,11 +5,13 @@ square. That pays only if the original is hard for NUTS. The predictions come fr
 operations and never from a clock, so a seed fixes the route.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pymc_lgs.analysis.split import SplitModel, side_by_side, total, unpacked
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.linalg import MatMul, Solve
@@ -18,7 +20,6 @@ from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.walkers import Gradient
 from pymc_lgs.samplers.hmc.warmup import warm_up
-from pymc_lgs.samplers.target import SamplerFailed
 
 # Fitted to nutpie with a warm compile cache, on models that it finds easy.
 _SETUP_SECONDS = 0.9
@@ -41,9 +42,9 @@ def nuts_is_faster(
     marginal: Marginal,
     seconds: float,
     rng: np.random.Generator,
-    settings: dict[str, Any],
+    settings: Mapping[str, Any],
 ) -> bool:
-    """Whether `pm.sample` should beat a sampler of the marginal that takes `seconds`."""
+    """Whether `pm.sample` should beat a route of ours that takes `seconds`."""
     split, chains, draws = marginal.split, settings["chains"], settings["draws"]
     # PyMC is slow with discrete variables, and with the scales that strain our arithmetic.
     if split.discrete.any() or marginal.integrator.ill_conditioned:
@@ -52,8 +53,7 @@ def nuts_is_faster(
     steps = max(_FEWEST_STEPS, _STEPS_IN_ONE_DIMENSION * size**0.25)
     rounds = -(-chains // _PARALLEL_CHAINS) * (_TUNING + draws) * steps
     at_best = _SETUP_SECONDS + rounds * _gradient_seconds(split)
-    ours = seconds + marginal.integrator.draw_cost * chains * draws
-    handicap = _WORTH_OF_A_DRAW * ours / at_best
+    handicap = _WORTH_OF_A_DRAW * seconds / at_best
     if not 1 < handicap < _WORST_SLOWDOWN or not split.latents:
         return handicap > 1
     try:

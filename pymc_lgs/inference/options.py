@@ -105,13 +105,11 @@ def _nuts_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return nuts
 
 
-def need_pymc(settings: Mapping[str, Any]) -> bool:
-    """Say whether an option asks for something that only `pm.sample` has, such as its warm-up."""
-    return bool(
-        _changed(settings, _OF_SAMPLE, _HONOURED | _WITHOUT_MEANING)
-        # Unless `discard_tuned_samples` keeps them, PyMC has no warm-up draws to save either.
-        or _converter_options(settings).keys() - {"save_warmup"}
-    )
+def needing_pymc(settings: Mapping[str, Any]) -> list[str]:
+    """Return the options that ask for something that only `pm.sample` has, such as its warm-up."""
+    own = _changed(settings, _OF_SAMPLE, _HONOURED | _WITHOUT_MEANING)
+    # Unless `discard_tuned_samples` keeps them, PyMC has no warm-up draws to save either.
+    return sorted({*own, *_converter_options(settings)} - {"save_warmup"})
 
 
 def for_pymc(settings: Mapping[str, Any]) -> dict[str, Any]:

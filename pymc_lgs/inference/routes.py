@@ -1,150 +1,310 @@
-"""The choice of how to sample a model that is Gaussian only given its remaining variables."""
+"""The routes from a model to its draws: when each applies, what it should cost, and how it runs.
+
+Requirements read only the traced graph and the options, so `analyze` asks them too, and nothing
+is set up for a route that they rule out.
+"""
 
 import logging
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 import xarray as xr
-from rich.console import Console
-from rich.progress import Progress
-from rich.theme import Theme
 
-from pymc_lgs.analysis.partition import Analysis
+from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
+from pymc_lgs.analysis.partition import Partition
 from pymc_lgs.analysis.split import SplitModel
-from pymc_lgs.errors import TooLargeError
+from pymc_lgs.errors import Funnel, SamplerFailed, TooLargeError, quoted
+from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.linalg import Cholesky
-from pymc_lgs.graph.node import UntraceableError, ordered
-from pymc_lgs.inference.draws import Recorder
-from pymc_lgs.inference.hyperparameters import Hyperparameters, Samplers
-from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.inference.nuts_cost import nuts_is_faster
-from pymc_lgs.inference.results import Labels
+from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, ordered
+from pymc_lgs.graph.ops import Opaque
+from pymc_lgs.graph.scan import Loop
+from pymc_lgs.inference import options
+from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
+from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.inference.results import reported
+from pymc_lgs.model.far_inputs import with_centred_kernels
 from pymc_lgs.model.traced import TracedModel
-from pymc_lgs.runtime.process import warn
-from pymc_lgs.samplers.modes.search import Funnel
-from pymc_lgs.samplers.target import SamplerFailed
+from pymc_lgs.runtime import blas
+from pymc_lgs.runtime.arrays import Seed
+
+if TYPE_CHECKING:
+    from pymc_lgs.inference.hyperparameters import Samplers
 
 _log = logging.getLogger("pymc_lgs")
 
-_FEW_HYPERPARAMETERS = 20
+_FEW_COORDINATES = 20
 _MOST_WITHOUT_GRADIENT = 48
+_LEAST_SHARE = 0.25  # the block's size over that of many remaining variables
 
-_QUIET_SECONDS = 1.5
+
+class _TooCostly(SamplerFailed):
+    """Integrating takes more time or memory than it is worth, whichever sampler asks for it."""
 
 
-def sample_conditional(
-    analysis: Analysis,
-    traced: TracedModel,
-    names: list[str],
-    rng: np.random.Generator,
-    settings: dict[str, Any],
-) -> xr.DataTree | None:
-    """Return draws by the fastest route that passes its checks; None if integrating gains nothing.
+@dataclass
+class Job:
+    """A call of `sample`, and what has become of it so far.
 
-    `settings` are the arguments of `pm.sample`.
+    Attributes
+    ----------
+    model : pymc.Model
+        A root model.
+    partition, traced
+        What `examine` returns for it.
+    names : sequence of str
+        What to store.
+    settings : mapping
+        The arguments of `pm.sample`.
+    random_seed
+        As the user gave it. Our own routes share the generator `rng`, which is made from it.
+    declined : dict of str to str
+        Why each route so far did not apply, or gave up.
+    failures : list of Exception
+        What those that were tried have raised.
     """
-    if not (analysis.gaussian or _is_integrated_by_hand(traced)):
-        return None
-    sizes = {name: variable.input.size for name, variable in traced.variables.items()}
-    latents, hyperparameters = (
-        sum(sizes[name] for name in part) for part in (analysis.gaussian, analysis.remaining)
-    )
-    if hyperparameters > _FEW_HYPERPARAMETERS and 4 * latents < hyperparameters:
-        return None
-    try:
-        marginal = Marginal(SplitModel(traced, analysis.gaussian))
-    except TooLargeError as error:
-        _log.info("Sampling the original model: %s", error)
-        return None
-    samplers = Samplers(marginal, rng, settings)
-    independence = (samplers.independence_seconds, samplers.by_independence)
-    hamiltonian = (samplers.hamiltonian_seconds, samplers.by_hamiltonian)
-    candidates = [] if marginal.split.discrete.any() else [hamiltonian]
-    if hyperparameters <= _MOST_WITHOUT_GRADIENT:
-        candidates.insert(0 if hyperparameters <= _FEW_HYPERPARAMETERS else 1, independence)
-    with marginal.threads():
-        for seconds, sampler in candidates:
-            recorder = Recorder(marginal.split, names, settings["draws"] * settings["chains"])
-            try:
-                if nuts_is_faster(marginal, seconds(), rng, settings):
-                    _log.info("Sampling the original model, which should be faster.")
-                    return None
-                return _completed(sampler, marginal, recorder, rng, settings)
-            except (SamplerFailed, UntraceableError) as error:
-                _log.info("Changing the sampler: %s", error)
-                if isinstance(error, Funnel):
-                    break  # walkers would miss its neck too, and might not show it
+
+    model: pm.Model
+    partition: Partition
+    traced: Any
+    names: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=lambda: {"draws": 1, "chains": 1})
+    random_seed: Seed = None
+    declined: dict[str, str] = field(default_factory=dict)
+    failures: list[Exception] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        try:
+            self.rng = np.random.default_rng(self.random_seed)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"`random_seed` cannot be {self.random_seed!r}: {error}.") from None
+
+    @cached_property
+    def samplers(self) -> "Samplers":
+        """The samplers of the marginal density, which share its set-up."""
+        # Imported here so that an exact model's first call does not wait for them.
+        from pymc_lgs.inference.hyperparameters import Samplers
+
+        try:
+            split = SplitModel(self.traced, self.partition.gaussian)
+            return Samplers(split, self.names, self.rng, self.settings)
+        except TooLargeError as error:
+            raise _TooCostly(str(error).rstrip(".")) from None
+
+    def inputs(self, names: Sequence[str]) -> list[Node]:
+        """Return the coordinates of some variables."""
+        return [self.traced.variables[name].input for name in names]
+
+    @property
+    def coordinates(self) -> int:
+        """How many coordinates the remaining variables have."""
+        return sum(n.size for n in self.inputs(self.partition.remaining)) if self.traced else 0
+
+    @property
+    def reason(self) -> str:
+        """Why the routes so far have declined, in one line."""
+        routes: dict[str, list[str]] = {}
+        for name, reason in self.declined.items():
+            routes.setdefault(reason, []).append(name)
+        return " ".join(f"Not {' or '.join(own)}: {reason}." for reason, own in routes.items())
+
+
+type Requirement = Callable[[Job], str | None]
+"""Returns why a job does not meet it, or None if it does."""
+
+
+class Route(NamedTuple):
+    """One way to draw from a posterior.
+
+    Attributes
+    ----------
+    name : str
+        As in ``attrs["route"]``.
+    summary : str
+        What it does, and what can still go wrong once it has begun.
+    requirements : tuple of callable
+        When it applies.
+    run : callable
+        Returns the draws, or raises `SamplerFailed` with the reason.
+    seconds : callable, optional
+        Predicts its time, if that is to be weighed against NUTS.
+    suits : callable
+        Whether to try it ahead of the routes that do not suit the job.
+    """
+
+    name: str
+    summary: str
+    requirements: tuple[Requirement, ...]
+    run: Callable[[Job], Any]
+    seconds: Callable[[Job], float] | None = None
+    suits: Callable[[Job], bool] = lambda job: True
+
+    def applies(self, job: Job) -> bool:
+        """Say whether the job meets the requirements, and note in it the first that it does not."""
+        if reason := next(filter(None, (unmet(job) for unmet in self.requirements)), None):
+            job.declined[self.name] = reason
+        return not reason
+
+
+def _readable(job: Job) -> str | None:
+    if not job.model.free_RVs:
+        return "the model has no free variable"
+    return None if job.traced else next(iter(job.partition.reasons.values())).rstrip(".")
+
+
+def _no_option_of_pymc(job: Job) -> str | None:
+    names = options.needing_pymc(job.settings)
+    return f"only `pm.sample` honours {quoted(names)}" if names else None
+
+
+def _gaussian_throughout(job: Job) -> str | None:
+    names = job.partition.remaining
+    return f"the posterior is not Gaussian in {quoted(names)}" if names else None
+
+
+def _worth_integrating(job: Job) -> str | None:
+    if not (job.partition.gaussian or _is_integrated_by_hand(job.traced)):
+        return "no variable can be integrated exactly"
+    latents = sum(node.size for node in job.inputs(job.partition.gaussian))
+    if job.coordinates > _FEW_COORDINATES and latents < _LEAST_SHARE * job.coordinates:
+        return f"integrating {latents} coordinates gains little while {job.coordinates} remain"
     return None
 
 
 def _is_integrated_by_hand(traced: TracedModel) -> bool:
     """Whether a likelihood is Gaussian with an unknown covariance, as `gp.Marginal`'s is."""
     likelihoods = [term.node for term in traced.terms if term.role == "likelihood"]
-    nodes = ordered(likelihoods, lambda node: node.inputs if node.sources else ())
-    return any(node.sources and isinstance(node.op, Cholesky) for node in nodes)
+    return any(isinstance(node.op, Cholesky) for node in _varying(likelihoods))
 
 
-def _completed(
-    sampler: Callable[[Callable[[float], None]], Hyperparameters],
-    marginal: Marginal,
-    recorder: Recorder,
-    rng: np.random.Generator,
-    settings: dict[str, Any],
-) -> xr.DataTree:
-    """Draw the hyperparameters with `sampler`, and then the latents."""
-    began, split = time.perf_counter(), marginal.split
-    chains, draws = settings["chains"], settings["draws"]
-    shown = settings["progressbar"] and not settings.get("quiet")
-    with progress_bar(shown, settings.get("progressbar_theme")) as show:
-        theta, stats, attrs = sampler(partial(show, "Hyperparameters"))
-        batches = split.unpack(theta.reshape(chains * draws, -1))
-        given = {v.input: batch for v, batch in zip(split.hyperparameters, batches)}
-        try:
-            marginal.record(
-                recorder,
-                given,
-                chains * draws,
-                rng,
-                lambda done: show("Latents", done / chains / draws),
-            )
-        except KeyboardInterrupt:
-            if not recorder.filled:
-                raise
-            chains, draws = max(1, recorder.filled // draws), min(draws, recorder.filled)
-            warn(f"Interrupted: returning {chains} x {draws} draws.")
-    return Labels(split.traced).tree(
-        recorder.result(chains, draws),
-        {name: values[:chains, :draws] for name, values in stats.items()},
-        sampling_time=time.perf_counter() - began,
-        **attrs,
-    )
+def _varying(outputs: Sequence[Node]) -> list[Node]:
+    return [n for n in ordered(outputs, lambda n: n.inputs if n.sources else ()) if n.sources]
 
 
-@contextmanager
-def progress_bar(shown: object, theme: object = None) -> Iterator[Callable[[str, float], None]]:
-    """Yield a function that takes the name of a stage and the fraction of it that is done."""
-    bar = Progress(
-        # On rich's own console, a bar that starts inside the user's is drawn beneath it.
-        console=Console(theme=theme) if isinstance(theme, Theme) else None,
-        # Bars in two threads would each put back the other's streams.
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    began, stages = time.monotonic(), {}
+def _room_for_the_draws(job: Job) -> str | None:
+    count = job.settings["draws"] * job.settings["chains"]
+    if has_room_to_integrate(job.traced, job.coordinates, job.names, count):
+        return None
+    return f"{count:,} draws would not fit in memory"
 
-    def update(stage: str, fraction: float) -> None:
-        if shown and time.monotonic() - began > _QUIET_SECONDS:
-            if stage not in stages:
-                bar.start()
-                stages[stage] = bar.add_task(stage, total=1)
-            bar.update(stages[stage], completed=fraction)
 
+def _not_ruled_out(job: Job) -> str | None:
+    """Another sampler would miss the neck of a funnel too, and might not show it."""
+    return next((str(e) for e in job.failures if isinstance(e, Funnel | _TooCostly)), None)
+
+
+def _few_enough_to_propose(job: Job) -> str | None:
+    if job.coordinates <= _MOST_WITHOUT_GRADIENT:
+        return None
+    return f"{job.coordinates} coordinates remain, and it takes at most {_MOST_WITHOUT_GRADIENT}"
+
+
+def _differentiable(job: Job) -> str | None:
+    names = job.partition.remaining
+    if discrete := [name for name, n in zip(names, job.inputs(names)) if n.dtype != FLOAT]:
+        return f"there is no gradient in the discrete {quoted(discrete)}"
+    # Only these two operations can lack a derivative. With latents in them they are integrated.
+    latents = sum(node.sources for node in job.inputs(job.partition.gaussian))
+    nodes = _varying([term.node for term in job.traced.terms])
+    doubtful = [n for n in nodes if isinstance(n.op, Loop | Opaque) and not n.sources & latents]
     try:
-        yield update
-    finally:
-        if stages:
-            bar.stop()
+        gradients([(node, node) for node in doubtful], [], job.traced.tracer)
+    except UntraceableError as error:
+        return str(error)
+    return None
+
+
+def _exactly(job: Job) -> xr.DataTree:
+    exact = Posterior(SplitModel(job.traced, job.partition.gaussian), lasting=False)
+    return exact.sample(job.settings["draws"], job.settings["chains"], job.rng, job.names)
+
+
+def _by_pymc(job: Job) -> Any:
+    if job.traced:
+        require_room_for_pymc(job.traced, job.names, job.settings)
+    # PyMC takes a list of seeds, but not an array.
+    seed = job.random_seed.tolist() if isinstance(job.random_seed, np.ndarray) else job.random_seed
+    return pm.sample(
+        model=with_centred_kernels(job.model),
+        random_seed=seed,
+        var_names=None if job.names == reported(job.model, None) else job.names,
+        **options.for_pymc(job.settings),
+    )
+
+
+_OURS = (_no_option_of_pymc, _readable)
+_MARGINAL = (*_OURS, _not_ruled_out, _worth_integrating, _room_for_the_draws)
+_HANDS_OVER = (
+    "It hands over if its checks fail, if the integral would not fit in memory, or if NUTS is "
+    "predicted to be faster."
+)
+
+ROUTES = (
+    Route(
+        "exact",
+        "Draws independently from the Gaussian posterior.",
+        (*_OURS, _gaussian_throughout),
+        _exactly,
+    ),
+    Route(
+        "independence",
+        f"Draws the remaining variables from a proposal fitted to their density. {_HANDS_OVER}",
+        (*_MARGINAL, _few_enough_to_propose),
+        lambda job: job.samplers.by_independence(),
+        lambda job: job.samplers.independence_seconds(),
+        suits=lambda job: job.coordinates <= _FEW_COORDINATES,
+    ),
+    Route(
+        "marginal HMC",
+        f"Draws the remaining variables by Hamiltonian Monte Carlo on their density. {_HANDS_OVER}",
+        (*_MARGINAL, _differentiable),
+        # A shape that has defeated another sampler gets no benefit of the doubt.
+        lambda job: job.samplers.by_hamiltonian(may_diverge=not job.failures),
+        lambda job: job.samplers.hamiltonian_seconds(),
+    ),
+)
+"""Our own routes, in the order in which they are tried."""
+
+FALLBACK = Route("pm.sample", "Hands the model to PyMC.", (), _by_pymc)
+"""The route that takes whatever the others decline."""
+
+
+def candidates(job: Job) -> list[Route]:
+    """Return our routes in the order for this job, or raise if no sampler would be right."""
+    if job.traced and job.partition.remaining:
+        require_icar_factors(job.traced)
+        if job.settings.get("step") is None:  # a step method of the user's may visit them
+            require_no_point_masses(job.traced)
+    return sorted(ROUTES, key=lambda route: not route.suits(job))
+
+
+def run(job: Job) -> Any:
+    """Return the draws of the first route that applies and passes its checks."""
+    for route in candidates(job):
+        if not route.applies(job):
+            continue
+        try:
+            with blas.at_most(options.thread_limit(job.settings)):
+                if route.seconds and job.samplers.nuts_is_faster(route.seconds(job)):
+                    raise _TooCostly("NUTS on the original model is predicted to be faster")
+                return _labelled(route.run(job), route, job)
+        except (SamplerFailed, UntraceableError) as error:
+            _log.info("Leaving the route '%s': %s.", route.name, error)
+            job.declined[route.name] = str(error)
+            job.failures.append(error.with_traceback(None))
+    vars(job).pop("samplers", None)  # PyMC may need their memory
+    _log.info("Calling `pm.sample`. %s", job.reason)
+    return _labelled(FALLBACK.run(job), FALLBACK, job)
+
+
+def _labelled(idata: Any, route: Route, job: Job) -> Any:
+    if isinstance(idata, xr.DataTree):
+        attrs = idata["posterior" if job.settings["draws"] else "warmup_posterior"].attrs
+        attrs["route"] = route.name
+        if route is FALLBACK or job.failures:
+            attrs["route_reason"] = job.reason
+    return idata

@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import pymc as pm
 import xarray as xr
 
-from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
-from pymc_lgs.analysis.partition import Analysis, examine
-from pymc_lgs.analysis.split import SplitModel
-from pymc_lgs.inference import bambi, options
+from pymc_lgs.analysis.partition import examine
+from pymc_lgs.inference import bambi, options, routes
 from pymc_lgs.inference.draws import require_counts
-from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
 from pymc_lgs.inference.options import Additions
-from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.model.far_inputs import with_centred_kernels
-from pymc_lgs.model.traced import TracedModel, root_model
+from pymc_lgs.model.traced import root_model
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.process import public
@@ -36,7 +29,8 @@ def sample(
     """Draw from a model's posterior, integrating its Gaussian part exactly.
 
     The route is chosen from the model, and recorded in ``idata.posterior.attrs["route"]``:
-    ``"exact"``, ``"independence"``, ``"marginal HMC"`` or ``"pm.sample"``.
+    ``"exact"``, ``"independence"``, ``"marginal HMC"`` or ``"pm.sample"``. With the last,
+    ``attrs["route_reason"]`` says why.
 
     Parameters
     ----------
@@ -75,52 +69,7 @@ def sample(
     model = root_model(model)
     settings = options.checked(kwargs, model)
     additions = Additions(model, var_names, settings)
-    try:
-        rng = np.random.default_rng(random_seed)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"`random_seed` cannot be {random_seed!r}: {error}.") from None
-
-    idata = None
     with blas.at_most(options.thread_limit(settings)):
-        analysis, traced = examine(model)
-        if traced is not None and traced.variables:
-            require_icar_factors(traced)
-            if settings.get("step") is None:  # a step method of the user's may visit them
-                require_no_point_masses(traced)
-            if not options.need_pymc(settings):
-                idata = _integrated(analysis, traced, additions.names, rng, settings)
-    if idata is None:
-        if traced is not None:
-            require_room_for_pymc(traced, additions.names, settings)
-        # PyMC takes a list of seeds, but not an array.
-        seed = random_seed.tolist() if isinstance(random_seed, np.ndarray) else random_seed
-        names = None if var_names is None else additions.names
-        model = with_centred_kernels(model)
-        idata = pm.sample(
-            model=model, random_seed=seed, var_names=names, **options.for_pymc(settings)
-        )
-        if not isinstance(idata, xr.DataTree):
-            return idata
-        idata["posterior" if draws else "warmup_posterior"].attrs["route"] = "pm.sample"
-    return additions.added_to(idata)
-
-
-def _integrated(
-    analysis: Analysis,
-    traced: TracedModel,
-    names: list[str],
-    rng: np.random.Generator,
-    settings: dict[str, Any],
-) -> xr.DataTree | None:
-    """Return draws by the best route that integrates, or None if there is none."""
-    if analysis.kind == "exact":
-        exact = Posterior(SplitModel(traced, analysis.gaussian), lasting=False)
-        return exact.sample(settings["draws"], settings["chains"], rng, names)
-
-    count = settings["draws"] * settings["chains"]
-    if not has_room_to_integrate(traced, analysis.remaining, names, count):
-        return None
-    # Imported here so that an exact model's first call does not wait for the samplers.
-    from pymc_lgs.inference.routes import sample_conditional
-
-    return sample_conditional(analysis, traced, names, rng, settings)
+        job = routes.Job(model, *examine(model), additions.names, settings, random_seed)
+    idata = routes.run(job)
+    return additions.added_to(idata) if isinstance(idata, xr.DataTree) else idata

@@ -9,15 +9,16 @@ import numpy as np
 
 from pymc_lgs.runtime.arrays import Array
 
+NEGLIGIBLE_MASS = 1e-3
+"""The share of the mass that may lie, unexamined, at points where the density fails."""
+SUSPECTS = 32
+"""How many such points a sampler reports where they hold more."""
+
 _NARROWEST_RIDGE = 0.4
 _SHARES_OF_THE_WAY = np.array([0, 0.07, 0.19, 0.37, 0.53, 0.71, 0.88, 1])[:, None, None]
 _NUDGES = np.linspace(-1e-12, 1e-12, 13)  # many, as coarse rounding often repeats itself
 
 _TAIL_SHARE = 0.25
-
-
-class SamplerFailed(RuntimeError):
-    """The sampler's own checks show that it cannot do the job. The message is the reason."""
 
 
 @dataclass(frozen=True)

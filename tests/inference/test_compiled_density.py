@@ -8,9 +8,9 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_lgs as lgs
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.inference.compiled_density import CompiledDensity
 from pymc_lgs.inference.marginalize import split_model
-from pymc_lgs.samplers.target import SamplerFailed
 
 Y = [0.3, -1.2, 0.8]
 

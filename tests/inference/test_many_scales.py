@@ -14,7 +14,7 @@ import pymc_lgs as lgs
 from benchmarks import awkward, models
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
-from pymc_lgs.inference import routes
+from pymc_lgs.inference.hyperparameters import Samplers
 from pymc_lgs.inference.marginal import Marginal, MarginalGradient
 from pymc_lgs.samplers.hmc.regions import Regions
 from tests.inference.test_sample import QUIET, assert_mean, quadrature
@@ -174,7 +174,7 @@ def scales_from_a_scan():
     ],
 )
 def test_pymc_gets_the_models_that_it_samples_faster(build, integrates, monkeypatch):
-    monkeypatch.setattr(routes, "_completed", lambda *arguments: "ours")
+    monkeypatch.setattr(Samplers, "_completed", lambda *arguments: "ours")
     monkeypatch.setattr(pm, "sample", lambda **settings: "PyMC's")
     assert lgs.sample(model=build(), **QUIET) == ("ours" if integrates else "PyMC's")
 

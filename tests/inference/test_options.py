@@ -18,7 +18,7 @@ from scipy import stats
 from threadpoolctl import threadpool_limits
 
 import pymc_lgs as lgs
-from pymc_lgs.inference import routes as progress
+from pymc_lgs.inference import hyperparameters as progress
 from pymc_lgs.inference.draws import Recorder
 from tests.test_docs import ROOT
 from tests.test_process import needs_blas_control, threads

@@ -12,9 +12,9 @@ import xarray as xr
 from scipy import special, stats
 
 import pymc_lgs as lgs
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.inference import draws as draws_module
 from pymc_lgs.samplers.independence import sampler as independence
-from pymc_lgs.samplers.target import SamplerFailed
 
 EFFECT = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERROR = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])

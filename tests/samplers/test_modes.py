@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.samplers.modes.search import Modes
 from pymc_lgs.samplers.modes.starts import PriorMargins, temper
-from pymc_lgs.samplers.target import Hyperprior, SamplerFailed, Target
+from pymc_lgs.samplers.target import Hyperprior, Target
 from tests.samplers import checks
 from tests.samplers.shapes import SHAPES, continuous, counted, normal
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymc_lgs.samplers.target import SamplerFailed
+from pymc_lgs.errors import SamplerFailed
 from tests.samplers.checks import assert_right, run, run_integral
 from tests.samplers.shapes import Shape, continuous, counted, curved_ridge, normal
 

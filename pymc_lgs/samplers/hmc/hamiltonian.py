@@ -14,7 +14,7 @@ from pymc_lgs.samplers.hmc.clusters import Clusters
 from pymc_lgs.samplers.hmc.regions import Regions
 from pymc_lgs.samplers.hmc.walkers import Gradient, Walkers
 from pymc_lgs.samplers.hmc.warmup import Warmup
-from pymc_lgs.samplers.independence.pool import failures_among
+from pymc_lgs.samplers.target import NEGLIGIBLE_MASS, SUSPECTS
 
 _FEWEST_WALKERS, _WALKERS_PER_MODE = 16, 10
 _FIRST_JUMPS, _JUMPS = 12, 2  # after tuning, and before each trajectory
@@ -84,8 +84,8 @@ class Sampler:
     ----------
     gradient : callable
         The density.
-    arrival, clusters
-        What `approach` and then `find_clusters` returned for it.
+    warmup, clusters
+        What `warm_up` and then `find_clusters` returned for it.
     target_accept : float
         The least mean acceptance rate to tune for.
     """
@@ -146,13 +146,20 @@ class Sampler:
         tamed = _tamed(walks.points)
         times = length * tamed.mean(axis=0).var(axis=0) / tamed.var(axis=(0, 1))
         counts = len(order), length, len(self._regions)
-        failed = failures_among(np.concatenate(walks.points), list(self._failed))
+        failed = self._failures_among(np.concatenate(walks.points))
         return Run(chained(walks.points), stats, tuning_steps, times, *counts, failed)
 
     def _gradient(self, points: Array) -> tuple[Array, Array]:
         values, gradients = self._density(points)
         self._failed.extend(points[np.isnan(values)])
         return values, gradients
+
+    def _failures_among(self, draws: Array) -> Array:
+        """Return some of the failed points that lie by the draws, if there are many."""
+        points = np.reshape(list(self._failed), (-1, draws.shape[1]))
+        low, high, sds = draws.min(axis=0), draws.max(axis=0), draws.std(axis=0)
+        near = points[((points > low - sds) & (points < high + sds)).all(axis=1)]
+        return near[: SUSPECTS * (len(near) > NEGLIGIBLE_MASS * len(draws))]
 
     def _step(self) -> Walkers:
         regions, rng = self._regions, self._rng

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.target import SamplerFailed
 
 type Gradient = Callable[[Array], tuple[Array, Array]]
 """Maps points, in rows, to their log densities and gradients."""

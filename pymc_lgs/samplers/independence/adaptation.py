@@ -8,18 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.independence.copula import StudentMixture
 from pymc_lgs.samplers.independence.pool import Pool
 from pymc_lgs.samplers.independence.proposal import Proposal
-from pymc_lgs.samplers.target import (
-    Mode,
-    SamplerFailed,
-    Target,
-    effective_size,
-    emphasized,
-    tempered,
-)
+from pymc_lgs.samplers.target import Mode, Target, effective_size, emphasized, tempered
 
 _MOST_ROUNDS = 14
 _EASY_ROUNDS, _EASY_COVERAGE = 2, 0.5

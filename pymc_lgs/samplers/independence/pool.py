@@ -6,12 +6,19 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.independence.proposal import Proposal
-from pymc_lgs.samplers.target import SamplerFailed, Target, effective_size, log_sum, normalized
+from pymc_lgs.samplers.target import (
+    NEGLIGIBLE_MASS,
+    SUSPECTS,
+    Target,
+    effective_size,
+    log_sum,
+    normalized,
+)
 
-_NEGLIGIBLE_MASS = 1e-3
-_MOST_EXAMINED, _SUSPECTS = 200, 32
+_MOST_EXAMINED = 200
 
 
 @dataclass(frozen=True)
@@ -101,10 +108,10 @@ def failures_in(target: Target, pool: Pool, rng: np.random.Generator) -> Failure
     neighbours = valid[_nearest((lost - centre) / spread, (pool.points[valid] - centre) / spread)]
     imputed = pool.weights[neighbours] * failed.sum() / len(lost)
     mass = float(imputed.sum() / (1 + imputed.sum()))
-    if mass < _NEGLIGIBLE_MASS:
+    if mass < NEGLIGIBLE_MASS:
         return Failures(mass, lost[:0])
     # Beyond an edge, going further from the valid neighbour fails too.
-    suspects = rng.choice(len(lost), _SUSPECTS, p=imputed / imputed.sum())
+    suspects = rng.choice(len(lost), SUSPECTS, p=imputed / imputed.sum())
     inside = pool.points[neighbours[suspects]]
     outward = (lost[suspects] - inside) / spread
     outward *= spread / np.linalg.norm(outward, axis=1, keepdims=True)
@@ -112,14 +119,6 @@ def failures_in(target: Target, pool: Pool, rng: np.random.Generator) -> Failure
     if (target.height(beyond) > -np.inf).any(axis=0).mean() > 0.5:
         raise SamplerFailed(f"the density cannot be evaluated on about {mass:.1%} of its mass")
     return Failures(mass, target.rounded(lost[np.unique(suspects)]))
-
-
-def failures_among(draws: Array, failed: list[Array]) -> Array:
-    """Return some of the failed points that lie by the draws, if they are too many to ignore."""
-    points = np.reshape(failed, (-1, draws.shape[1]))
-    low, high, sds = draws.min(axis=0), draws.max(axis=0), draws.std(axis=0)
-    near = points[((points > low - sds) & (points < high + sds)).all(axis=1)]
-    return near[: _SUSPECTS * (len(near) > _NEGLIGIBLE_MASS * len(draws))]
 
 
 def _nearest(points: Array, others: Array) -> Array:

@@ -12,19 +12,13 @@ from typing import Self
 
 import numpy as np
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.independence.adaptation import PoolRequirement, sufficient_pool
 from pymc_lgs.samplers.independence.pool import Failures, Pool, failures_in
 from pymc_lgs.samplers.independence.surrogate import Surrogate, worth_interpolating
 from pymc_lgs.samplers.modes.search import MOST_MODES
-from pymc_lgs.samplers.target import (
-    Mode,
-    SamplerFailed,
-    Target,
-    effective_size,
-    normalized,
-    tail_index,
-)
+from pymc_lgs.samplers.target import Mode, Target, effective_size, normalized, tail_index
 
 _WARMUP = 15
 _MOST_LEFT_OUT = 0.01  # of the mass, in modes that get no proposal of their own
@@ -162,7 +156,7 @@ def integrate(
 def _checked_pool(
     target: Target, modes: Sequence[Mode], requirement: PoolRequirement, rng: np.random.Generator
 ) -> tuple[Pool, float | None]:
-    """Return a pool that meets the demand, and its measured error if it was interpolated."""
+    """Return a pool that meets the requirement, and its measured error if it was interpolated."""
     if abs(modes[0].log_density) > _LARGEST_LOG_DENSITY:
         raise SamplerFailed(f"the log density reaches {modes[0].log_density:.1e}")
     if normalized(np.array([mode.log_mass for mode in modes]))[MOST_MODES:].sum() > _MOST_LEFT_OUT:

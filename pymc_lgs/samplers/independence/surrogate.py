@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.independence.pool import Pool
-from pymc_lgs.samplers.target import Mode, SamplerFailed, Target
+from pymc_lgs.samplers.target import Mode, Target
 
 _BREAK_EVEN = {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}  # seconds a point, by dimension
 _MOST_NODES = 500

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import climb
-from pymc_lgs.samplers.target import Mode, SamplerFailed, Target, along
+from pymc_lgs.samplers.target import Mode, Target, along
 
 RUNAWAY = 8.0
 """A distance from the start that is far on the log scale."""

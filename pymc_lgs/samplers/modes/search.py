@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_lgs.errors import Funnel
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import climb, reached
 from pymc_lgs.samplers.modes.catalogue import NEGLIGIBLE_LOG_MASS, Catalogue
@@ -20,7 +21,7 @@ from pymc_lgs.samplers.modes.starts import (
     prior_starts,
     temper,
 )
-from pymc_lgs.samplers.target import Mode, SamplerFailed, Target, along
+from pymc_lgs.samplers.target import Mode, Target, along
 
 MOST_MODES = 32
 
@@ -35,13 +36,6 @@ _TEMPERING_ERROR = 4.0  # by Markov's inequality, exceeded in under 2% of runs a
 _SECONDS_PER_BATCH = 2.5e-4
 _LEAST_ROUND, _LEAST_TOTAL, _MOST_ROUNDS = 0.5, 10.0, 20
 _SHARE_FOR_SCALES = 0.3
-
-
-class Funnel(SamplerFailed):
-    """The density rises without bound as a scale shrinks, and has no other peak."""
-
-    def __init__(self) -> None:
-        super().__init__("the density peaks only in the neck of a funnel")
 
 
 @dataclass(frozen=True)

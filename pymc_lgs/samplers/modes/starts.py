@@ -3,15 +3,9 @@
 import numpy as np
 from scipy.special import ndtr
 
+from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.target import (
-    SamplerFailed,
-    Target,
-    along,
-    effective_size,
-    log_sum,
-    normalized,
-)
+from pymc_lgs.samplers.target import Target, along, effective_size, log_sum, normalized
 
 _DISTANCES = np.geomspace(1e-6, 1e12, 145)
 _OFFSETS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
