@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import linalg
+from typing_extensions import TypeVar
 
 from pymc_lgs.factors.base import Factor
 from pymc_lgs.newdata.labels import as_index, positions
@@ -25,6 +26,9 @@ _MOST_LATENTS_FOR_QR = 1000
 _SHARED_DRAWS = 2**18
 _FEWEST_DRAWS = 64
 _MOST_CHUNK_FLOATS = 2**21
+
+Shown = TypeVar("Shown", default=Any)
+"""The type of `mean` and `sd`. From a builder it depends on whether the input has labels."""
 
 
 class Layout(NamedTuple):
@@ -62,7 +66,7 @@ class Layout(NamedTuple):
 
 
 @public
-class Gaussian(ABC):
+class Gaussian(ABC, Generic[Shown]):
     """A multivariate normal distribution. Each attribute is computed on first use.
 
     Posteriors and builders return these; they are not constructed by hand.
@@ -99,12 +103,12 @@ class Gaussian(ABC):
         """Return ``(count, size)`` draws less the mean."""
 
     @cached_property
-    def mean(self) -> Any:
+    def mean(self) -> Shown:
         """The mean of each element."""
         return self._layout.show(self._mean)
 
     @cached_property
-    def sd(self) -> Any:
+    def sd(self) -> Shown:
         """The standard deviation of each element."""
         self._checksums.check()
         return self._layout.show(np.sqrt(self._variances()), copy=False)

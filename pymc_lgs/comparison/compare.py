@@ -13,14 +13,16 @@ from pymc_lgs.comparison.evidence import evidence
 from pymc_lgs.comparison.observations import observed_values
 from pymc_lgs.errors import quoted
 from pymc_lgs.inference.bambi import pymc_model
-from pymc_lgs.model.traced import root_model
+from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public, warn
 
 
 @public
 def compare(
-    models: Mapping[str, Any], prior: Mapping[str, float] | None = None, random_seed: Seed = 0
+    models: Mapping[str, PyMCModel | BambiModel],
+    prior: Mapping[str, float] | None = None,
+    random_seed: Seed = 0,
 ) -> pd.DataFrame:
     """Compare models of the same data by their evidence.
 

@@ -1,6 +1,6 @@
 """The probability of the data under a model."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.prior_mass import improper_prior, log_prior_mass, unsolved_prior
-from pymc_lgs.model.traced import root_model
+from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.process import public
 
@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
 
 
 @public
-def evidence(model: Any = None, random_seed: Seed = 0) -> Evidence:
+def evidence(model: PyMCModel | BambiModel | None = None, random_seed: Seed = 0) -> Evidence:
     """Return log p(y), integrating the Gaussian variables exactly and the rest by sampling.
 
     Parameters

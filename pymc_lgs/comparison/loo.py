@@ -20,7 +20,13 @@ from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.marginalize import hyperparameter_draws
 from pymc_lgs.inference.provenance import require_posterior, require_same_fit
 from pymc_lgs.inference.sample import sample
-from pymc_lgs.model.traced import TracedModel, UnreadableModelError, root_model
+from pymc_lgs.model.traced import (
+    BambiModel,
+    PyMCModel,
+    TracedModel,
+    UnreadableModelError,
+    root_model,
+)
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public
 
@@ -29,7 +35,7 @@ _FEWEST_DRAWS = 100
 
 @public
 def loo(
-    model: Any = None,
+    model: PyMCModel | BambiModel | None = None,
     idata: xr.DataTree | None = None,
     groups: Any = None,
     *,

@@ -9,7 +9,7 @@ from typing import Any
 from pymc_lgs.analysis.partition import Partition, distribution_name, examine
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.routes import FALLBACK, Job, candidates
-from pymc_lgs.model.traced import root_model
+from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
 from pymc_lgs.runtime.process import public
 
 _HEADLINES = {
@@ -73,7 +73,7 @@ class Analysis(Partition):
 
 
 @public
-def analyze(model: Any = None) -> Analysis:
+def analyze(model: PyMCModel | BambiModel | None = None) -> Analysis:
     """Find the variables of a model that can be integrated exactly, and how it would be sampled.
 
     Parameters

@@ -6,12 +6,12 @@ from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.model.snapshot import frozen
-from pymc_lgs.model.traced import TracedModel, root_model
+from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.runtime.process import public
 
 
 @public
-def posterior(model: Any = None) -> Posterior:
+def posterior(model: PyMCModel | None = None) -> Posterior:
     """Return the exact posterior of a linear Gaussian model, without sampling.
 
     Parameters
@@ -35,7 +35,7 @@ def posterior(model: Any = None) -> Posterior:
 
 
 @public
-def prior(model: Any = None) -> Posterior:
+def prior(model: PyMCModel | None = None) -> Posterior:
     """Return the joint prior of a linear Gaussian model: its posterior without observed variables.
 
     Parameters

@@ -27,13 +27,13 @@ from pymc_lgs.inference.provenance import (
 )
 from pymc_lgs.inference.results import Labels, reported
 from pymc_lgs.model.far_inputs import with_centred_kernels
-from pymc_lgs.model.traced import root_model
+from pymc_lgs.model.traced import PyMCModel, root_model
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public
 
 
 @public
-def marginalize(model: Any = None) -> pm.Model:
+def marginalize(model: PyMCModel | None = None) -> pm.Model:
     """Return a model over the remaining variables, with the Gaussian ones integrated out.
 
     Parameters
@@ -62,7 +62,7 @@ def marginalize(model: Any = None) -> pm.Model:
 @public
 def recover(
     idata: xr.DataTree,
-    model: Any = None,
+    model: PyMCModel | None = None,
     random_seed: Seed = None,
     var_names: Sequence[str] | None = None,
 ) -> xr.DataTree:

@@ -64,7 +64,7 @@ class Posterior:
         self._lock = threading.RLock()  # the traced graph grows as it is asked for more
         self._gaussians: dict[str, Gaussian] = {}
         self.names = list(split.gaussian)
-        self.method = self._solution.method
+        self.method: str = self._solution.method
         self.log_normalizer = float(self._solution.log_normalizer + split.evaluate(NO_THETA)[0][0])
         if not np.isfinite(self.log_normalizer):
             raise split.not_finite()
@@ -76,7 +76,7 @@ class Posterior:
         with self._lock:
             return self.log_normalizer - log_prior_mass(self._split, NO_THETA[0])
 
-    def __getitem__(self, name: str) -> Gaussian:
+    def __getitem__(self, name: str) -> Gaussian[xr.DataArray]:
         with self._lock:
             if name not in self._gaussians:
                 node = self._affine(name)
@@ -94,7 +94,7 @@ class Posterior:
     def __iter__(self) -> Iterator[str]:
         return (name for name in reported(self._model, None) if name in self)
 
-    def joint(self, *names: str) -> Gaussian:
+    def joint(self, *names: str) -> Gaussian[xr.DataArray]:
         """Return the joint distribution of several variables.
 
         Parameters

@@ -9,7 +9,7 @@ from pymc_lgs.analysis.partition import examine
 from pymc_lgs.inference import bambi, options, routes
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.options import Additions
-from pymc_lgs.model.traced import root_model
+from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.process import public
@@ -20,7 +20,7 @@ def sample(
     draws: int = 1000,
     *,
     chains: int | None = None,
-    model: Any = None,
+    model: PyMCModel | BambiModel | None = None,
     random_seed: Seed = None,
     var_names: Sequence[str] | None = None,
     progressbar: Any = True,

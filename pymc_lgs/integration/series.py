@@ -96,7 +96,7 @@ class SeriesDraws(Integrator):
     @cached_property
     def _series(self) -> "_Series | None":
         with np.errstate(all="ignore"), blas.single_threaded():
-            covariance = _Substitution(self._route.factor(self._reference[None])[0])
+            covariance = _TriangularSolver(self._route.factor(self._reference[None])[0])
             weights = reweighting(self._grams, covariance.position, self._reference)
             if weights is None:
                 return None
@@ -110,7 +110,7 @@ class _Step(NamedTuple):
     transposed: sparse.csr_array
 
 
-class _Substitution:
+class _TriangularSolver:
     """One factorisation, applied to many columns. Latents are in the order of elimination."""
 
     def __init__(self, factor: LevelFactor) -> None:
@@ -153,7 +153,7 @@ class _Series:
     """The Chebyshev series. Coefficients and draws are columns."""
 
     def __init__(
-        self, covariance: _Substitution, weights: Reweighting, terms: Terms, reference: Array
+        self, covariance: _TriangularSolver, weights: Reweighting, terms: Terms, reference: Array
     ) -> None:
         self._covariance, self.weights, self._table = covariance, weights, terms.table
         size = len(covariance.position)

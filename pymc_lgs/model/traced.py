@@ -1,9 +1,9 @@
 """A PyMC model read into nodes: its free variables and the terms of its log density."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import pymc as pm
@@ -15,6 +15,21 @@ from pymc_lgs.graph.ops import Label
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.model import coordinates, restatements
 from pymc_lgs.model.densities import log_densities
+
+
+class PyMCModel(Protocol):
+    """A `pm.Model` or a frozen one. PyMC publishes no types, so mypy would read those as `Any`."""
+
+    @property
+    def basic_RVs(self) -> Sequence[Any]:
+        """The free and the observed variables."""
+
+
+class BambiModel(Protocol):
+    """A `bambi.Model`, for type checkers. Bambi need not be installed."""
+
+    def build(self) -> None:
+        """Make the PyMC model."""
 
 
 class Variable(NamedTuple):

@@ -31,7 +31,7 @@ from pymc_lgs.inference.provenance import (
 )
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.model.lineage import all_inputs
-from pymc_lgs.model.traced import TracedModel, root_model
+from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.prediction.forecast import PredictedNodes, requested, require_finite
 from pymc_lgs.prediction.noise import Predictions, isolated_columns
@@ -41,7 +41,7 @@ from pymc_lgs.runtime.process import public
 
 @public
 def predict(
-    model: Any = None,
+    model: PyMCModel | Posterior | None = None,
     data: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
     idata: xr.DataTree | None = None,
@@ -120,13 +120,13 @@ def predict(
 
 @public
 def predictive(
-    model: Any = None,
+    model: PyMCModel | Posterior | None = None,
     data: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
     *,
     noise: bool = True,
     var_names: Sequence[str] | None = None,
-) -> dict[str, Gaussian]:
+) -> dict[str, Gaussian[xr.DataArray]]:
     """Return the exact predictive distributions of a model that is Gaussian throughout.
 
     Parameters

@@ -16,6 +16,8 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference import bambi
 from pymc_lgs.inference.footprint import require_room_for_pymc
+from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.model.traced import BambiModel, PyMCModel
 from pymc_lgs.plots.marginals import draws_in, variable_names
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public, warn
@@ -44,8 +46,8 @@ _TOLERATED_DIVERGENCES = 0.001
 
 @public
 def validate(
-    model: pm.Model | None = None,
-    posterior: Any = None,
+    model: PyMCModel | BambiModel | None = None,
+    posterior: Posterior | Gaussian | xr.DataTree | None = None,
     idata: xr.DataTree | None = None,
     random_seed: Seed = None,
     *,
