@@ -5,9 +5,7 @@ no new model: the fold's data join the latents, and are integrated out with them
 """
 
 from contextlib import suppress
-from copy import copy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -71,11 +69,9 @@ def _log_evidence(
     observations: Observations, left_out: Array, rng: np.random.Generator
 ) -> tuple[float, float] | None:
     """Return the log integral of the density without some points and its error, if it is found."""
-    split: Any = copy(observations.split)
-    split.problem = _with_a_latent(JointProblem(observations, left_out).problem)
-    split.verify = lambda theta: None  # the problem of all the data has been verified
+    problem = _with_a_latent(JointProblem(observations, left_out).problem)
     with suppress(SamplerFailed, UnidentifiedError):
-        marginal = Marginal(split)
+        marginal = Marginal(observations.split, problem=problem)
         with marginal.threads():
             return _Refit(marginal).integral(rng)
     return None

@@ -1,6 +1,7 @@
 """The operations that rearrange, add up and guard arrays, with their constructors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -233,10 +234,11 @@ class Opaque(Op):
             for variable, value in zip(self.apply.inputs, values)
         ]  # fmt: skip
         try:
-            self.apply.op.perform(self.apply, typed, storage)
+            with as_written():
+                self.apply.op.perform(self.apply, typed, storage)
         except NotImplementedError:
             raise UntraceableError(f"{self.name} cannot be evaluated without compiling") from None
-        except (ArithmeticError, IndexError, ValueError):
+        except (ArithmeticError, ValueError):
             if self.failure is None:
                 raise
             return self.failure
@@ -245,6 +247,15 @@ class Opaque(Op):
     def symbolic(self, *variables: Any) -> Any:
         """Apply the operation again."""
         return self.apply.op.make_node(*variables).outputs[self.output]
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """Mark an operation that runs as the user wrote it, so that its failure is the model's."""
+    try:
+        yield
+    except (IndexError, AssertionError) as error:
+        raise ValueError(str(error)) from error
 
 
 def reshape(node: Node, shape: Sequence[int]) -> Node:

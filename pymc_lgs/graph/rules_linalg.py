@@ -41,7 +41,8 @@ def _(op: Blockwise, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     if isinstance(op.core_op, Subtensor) and op.core_op.idx_list == (0,):
         source, index = inputs
         if not index.sources and np.prod(source.shape[:axes]) == 1:  # as in `pt.interp`
-            return [ops.move(itemgetter((*[0] * axes, constant(index))), source)]
+            with ops.as_written():
+                return [ops.move(itemgetter((*[0] * axes, constant(index))), source)]
     leading = np.broadcast_shapes(*(node.shape[:axes] for node in inputs))
     length = int(np.prod(leading))
     cores, stacks = [], {}

@@ -238,6 +238,7 @@ def _(op: basic.Split, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     return [ops.move(itemgetter((*before, slice(a, b))), x) for a, b in pairwise(ends)]
 
 
+@ops.as_written()
 def _perform(apply: Any, settings: list[Any], *arrays: Array) -> Array:
     storage: list[list[Any]] = [[None]]
     apply.op.perform(apply, [*arrays, *settings], storage)
@@ -274,6 +275,7 @@ def _index(op: Any, indices: Nodes) -> tuple | None:
 
 
 @translate.register(subtensor.Subtensor | subtensor.AdvancedSubtensor)
+@ops.as_written()
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     index, source = _index(op, inputs[1:]), inputs[0]
     if index and _is_stack(source) and isinstance(index[0], int | np.integer):
@@ -288,6 +290,7 @@ def _assign(index: tuple, target: Array, values: Array) -> Array:
 
 
 @translate.register(subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor)
+@ops.as_written()
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     target, values, index = inputs[0], cast(inputs[1], inputs[0].dtype), _index(op, inputs[2:])
     if index is None:

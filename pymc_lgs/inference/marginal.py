@@ -15,6 +15,7 @@ from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import Node, literal, ordered
 from pymc_lgs.inference.draws import Recorder, chunks
 from pymc_lgs.integration.choose import integrator
+from pymc_lgs.problem.parametric import ParametricProblem
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.chunks import row_slices, run_random
@@ -55,6 +56,8 @@ class Marginal:
         The model.
     reference : ndarray, optional
         Typical coefficients. Defaults to those near the centre of the prior.
+    problem : ParametricProblem, optional
+        Another one in the same coefficients, to integrate in place of the model's own.
 
     Attributes
     ----------
@@ -62,8 +65,13 @@ class Marginal:
         Without limit until it is renewed. Once it is spent, any method may raise `SamplerFailed`.
     """
 
-    def __init__(self, split: SplitModel, reference: Array | None = None) -> None:
-        self.split, self.budget = split, Budget()
+    def __init__(
+        self,
+        split: SplitModel,
+        reference: Array | None = None,
+        problem: ParametricProblem | None = None,
+    ) -> None:
+        self.split, self.budget, self._problem = split, Budget(), problem or split.problem
         if reference is None:
             # The centre itself is often special: a multiplier of exactly zero hides its latents.
             theta = split.start + 0.1 * ~split.discrete
@@ -72,7 +80,7 @@ class Marginal:
         self._require_solvable(reference)
 
     def _centre(self, coefficients: Array) -> None:
-        self.integrator = integrator(self.split.problem, coefficients, self.budget.charge)
+        self.integrator = integrator(self._problem, coefficients, self.budget.charge)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
@@ -82,7 +90,7 @@ class Marginal:
         if error := not_finite(split.traced, split.terms, split.latent_bits):
             raise error
         if np.isfinite(coefficients).all():
-            solve(split.problem.at(coefficients))
+            solve(self._problem.at(coefficients))
 
     @property
     def cost(self) -> float:
@@ -111,7 +119,8 @@ class Marginal:
 
     def settle(self, theta: Array) -> None:
         """Check the problem against the model at a typical point, and tune to that point."""
-        self.split.verify(theta)
+        if self._problem is self.split.problem:
+            self.split.verify(theta)
         self._centre(self.split.coefficients(theta[None])[0])
 
     def _completed(

@@ -82,7 +82,7 @@ class UnreadableModelError(Exception):
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Put a variable's name on whatever goes wrong while it is read."""
+    """Put a variable's name on what is wrong with it. Any other error is the library's own."""
     try:
         yield
     except UntraceableError as error:
@@ -91,7 +91,7 @@ def reading(name: str) -> Iterator[None]:
         raise UnreadableModelError(
             name, f"an operation in it could not be read ({error})"
         ) from None
-    except (ValueError, IndexError, AssertionError) as error:
+    except ValueError as error:
         raise ValueError(f"'{name}' is not valid: {error}.") from error
 
 

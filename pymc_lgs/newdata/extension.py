@@ -103,7 +103,7 @@ class ExtendedModel:
             outputs = translate(apply.op, apply, [nodes[v] for v in inputs], self.tracer)
             node = outputs[variable.index]
             shape = self._shape(variable, node.shape) if free or observed else None
-        except (ValueError, IndexError, AssertionError, UntraceableError) as error:
+        except (ValueError, UntraceableError) as error:
             raise guards.MisfitError(
                 f"'{output}' cannot be computed from the new data", error
             ) from None
