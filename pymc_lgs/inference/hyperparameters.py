@@ -36,7 +36,7 @@ type Report = Callable[[float], None]
 """Takes the fraction of a stage that is done."""
 
 
-class _Chains(NamedTuple):
+class _LabelledChains(NamedTuple):
     """Chains of ``theta``, their sample statistics, and attributes for the posterior."""
 
     theta: Array
@@ -94,7 +94,7 @@ class Samplers:
         return seconds + self._marginal.integrator.draw_cost * self._count
 
     def _completed(
-        self, sampler: Callable[[float, Report], _Chains], seconds: float
+        self, sampler: Callable[[float, Report], _LabelledChains], seconds: float
     ) -> xr.DataTree:
         """Draw the hyperparameters with `sampler`, and then the latents."""
         began, marginal, split = time.perf_counter(), self._marginal, self._marginal.split
@@ -127,7 +127,7 @@ class Samplers:
             **attrs,
         )
 
-    def _independent(self, seconds: float, progress: Report) -> _Chains:
+    def _independent(self, seconds: float, progress: Report) -> _LabelledChains:
         rng = self._rng
         found = self._target.modes(rng, seconds, list(np.unique(self._initvals(), axis=0)))
         self._modes = found.modes
@@ -148,9 +148,9 @@ class Samplers:
             "tuning_steps": 0,
             "modes": len(found.modes),
         }
-        return _Chains(run.theta, stats, attrs, found.doubt(run.log_integral))
+        return _LabelledChains(run.theta, stats, attrs, found.doubt(run.log_integral))
 
-    def _hamiltonian(self, allowed: float, seconds: float, progress: Report) -> _Chains:
+    def _hamiltonian(self, allowed: float, seconds: float, progress: Report) -> _LabelledChains:
         rng, target = self._rng, self._target
         count = hamiltonian.walker_count(self._gradient.cost, self._draws, self._chains)
         starts = self._initvals()
@@ -190,7 +190,7 @@ class Samplers:
             "walkers": run.walkers,
             "modes": run.modes,
         }
-        return _Chains(run.theta, run.stats, attrs, clusters.disagreement)
+        return _LabelledChains(run.theta, run.stats, attrs, clusters.disagreement)
 
     def _initvals(self) -> Array:
         """Return the starting points that the user gave: none, one, or one for each chain."""
