@@ -1,7 +1,7 @@
-"""The factor of the covariance of noisy observations.
+"""Condition on noisy observations through their covariance, without inverting a prior.
 
-OpenBLAS substitutes at half the speed at which it multiplies, so large triangles are halved until
-nearly all the work is in products. The functions work in place, on any block of a larger array.
+This is the covariance form's algebra, for latents and for the values of a function alike. Every
+answer is a prior less a correction, so each caller judges how far that may cancel.
 """
 
 from functools import cached_property
@@ -11,18 +11,14 @@ from scipy import linalg
 
 from pymc_lgs.factors.base import BreakdownError
 from pymc_lgs.runtime import blas
-from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices
-
-_WHOLE = 1024  # LAPACK factorises up to this order in one call
-_PANEL = 256
-_LEAF = 128
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 
 
 class KernelFactor:
     """The Cholesky factor of a kernel matrix plus noise variances.
 
-    It reads the lower triangle of the matrix, and overwrites it.
+    It reads the lower triangle of the matrix, and overwrites it. Methods that take `cross` want
+    a column of covariances with the observations for each quantity of interest.
 
     Attributes
     ----------
@@ -48,17 +44,22 @@ class KernelFactor:
         self.log_determinant = 2 * float(np.log(self.lower.diagonal()).sum())
 
     @cached_property
-    def precisions(self) -> Array:
-        """The diagonal of the inverse."""
-        inverse = self.inverse_root()
-        return np.einsum("ij,ij->j", inverse, inverse)
-
     def inverse_root(self) -> Array:
-        """Return the inverse of the factor, in C order."""
-        inverse = lower_triangle(self.lower)
-        with blas.threads_for(len(inverse) ** 3):
-            invert(inverse)
+        """The inverse of the factor, in C order."""
+        inverse, size = np.tril(self.lower), len(self.lower)
+        with blas.threads_for(size**3):
+            blas.call("dtrtri", b"U", b"N", size, inverse, max(size, 1), np.zeros(1, int))
         return inverse
+
+    @cached_property
+    def precisions(self) -> Array:
+        """The diagonal of the inverse of the kernel plus noise."""
+        return np.einsum("ij,ij->j", self.inverse_root, self.inverse_root)
+
+    @property
+    def inflations(self) -> Array:
+        """Each observation's variance in units of what it would be if the others were known."""
+        return (self.prior_variances + self.noise) * self.precisions
 
     def whiten(self, columns: Array) -> Array:
         """Multiply by the inverse of the factor."""
@@ -68,6 +69,40 @@ class KernelFactor:
         """Multiply by the inverse of the kernel plus noise."""
         return divided(self.lower, self.whiten(columns), transpose=True)
 
+    def log_density(self, residuals: Array) -> float:
+        """Return the log density of observations less their prior mean."""
+        squares = (self.whiten(residuals) ** 2).sum()
+        return float(-(squares + self.log_determinant) / 2 - len(residuals) * LOG_ROOT_2PI)
+
+    def fitted_variances(self) -> Array:
+        """Return the posterior variances of the values that were observed.
+
+        This costs a third as much as `variances`, and is exact where the noise is small. Where the
+        noise dwarfs the posterior it cancels, and `variances` does not.
+        """
+        return self.noise * (1 - self.noise * self.precisions)
+
+    def variances(self, prior: Array, cross: Array) -> Array:
+        """Return the posterior variances that go with some prior ones."""
+        whitened = self.whiten(cross)
+        return prior - np.einsum("ij,ij->j", whitened, whitened)
+
+    def covariance(self, prior: Array, cross: Array, observed: Array | None) -> Array:
+        """Return the posterior covariance of values, among which the observed may stand."""
+        whitened = self.whiten(cross)
+        with blas.threads_for(len(prior) * whitened.size):
+            cov = prior - whitened.T @ whitened
+            if observed is not None:
+                # Where the noise is small that difference cancels, and this product does not.
+                sharp = np.flatnonzero(self.noise < self.prior_variances)
+                scaled, seen = np.zeros((len(observed), len(sharp))), observed[sharp]
+                scaled[sharp, np.arange(len(sharp))] = self.noise[sharp]
+                rows = self.whiten(scaled)
+                cov[seen] = rows.T @ whitened
+                cov[:, seen] = cov[seen].T
+                cov[np.ix_(seen, seen)] = np.diag(self.noise[sharp]) - rows.T @ rows
+        return cov
+
 
 def divided(lower: Array, columns: Array, transpose: bool = False) -> Array:
     """Return the columns times the inverse of a lower triangle, or of its transpose."""
@@ -75,65 +110,8 @@ def divided(lower: Array, columns: Array, transpose: bool = False) -> Array:
         return linalg.solve_triangular(lower, columns, int(transpose), True, check_finite=False)
 
 
-def lower_triangle(matrices: Array) -> Array:
-    """Return a copy of one square matrix or several, with zeros above the diagonal."""
-    lower = np.zeros(matrices.shape)
-    for rows in row_slices(matrices.shape[-1], _LEAF):
-        lower[..., rows, : rows.start] = matrices[..., rows, : rows.start]
-        corner = np.tri(rows.stop - rows.start, dtype=bool)
-        np.copyto(lower[..., rows, rows], matrices[..., rows, rows], where=corner)
-    return lower
-
-
 def factorise(matrix: Array) -> bool:
-    """Replace the lower triangle by the Cholesky factor, and say whether there is one."""
-    stride, failed = _stride(matrix), np.zeros(1, int)
-    for own in row_slices(len(matrix), _PANEL if len(matrix) > _WHOLE else _WHOLE):
-        corner, below, rest = (
-            matrix[own, own],
-            matrix[own.stop :, own],
-            matrix[own.stop :, own.stop :],
-        )
-        blas.call("dpotrf", b"U", len(corner), corner, stride, failed)
-        if failed[0]:
-            return False
-        if below.size:
-            _substitute(corner, below)
-            blas.call("dsyrk", b"U", b"T", *below.shape, -1.0, below, stride, 1.0, rest, stride)
-    return True
-
-
-def invert(lower: Array) -> None:
-    """Replace a triangle that has no zero on its diagonal by its inverse."""
-    stride, half = _stride(lower), _half(lower)
-    if len(lower) <= _LEAF:
-        blas.call("dtrtri", b"U", b"N", len(lower), lower, stride, np.zeros(1, int))
-        return
-    below = lower[half:, :half]
-    for side, sign, corner in (b"L", 1.0, lower[:half, :half]), (b"R", -1.0, lower[half:, half:]):
-        invert(corner)
-        flags = side, b"U", b"N", b"N"
-        blas.call("dtrmm", *flags, half, len(below), sign, corner, stride, below, stride)
-
-
-def _substitute(lower: Array, rows: Array) -> None:
-    """Replace each row ``r`` of a block of the same array by ``inv(lower) @ r``."""
-    (count, width), stride, half = rows.shape, _stride(lower), _half(lower)
-    if width <= _LEAF // 2:
-        blas.call("dtrsm", b"L", b"U", b"T", b"N", width, count, 1.0, lower, stride, rows, stride)
-        return
-    _substitute(lower[:half, :half], rows[:, :half])
-    blas.call(
-        "dgemm", b"T", b"N", width - half, count, half,
-        -1.0, lower[half:], stride, rows, stride, 1.0, rows[:, half:], stride,
-    )  # fmt: skip
-    _substitute(lower[half:, half:], rows[:, half:])
-
-
-def _stride(matrix: Array) -> int:
-    return max(matrix.strides[0] // matrix.itemsize, len(matrix), 1)
-
-
-def _half(matrix: Array) -> int:
-    """Return about half the order, in whole vector registers."""
-    return (len(matrix) + 31) // 32 * 16
+    """Replace the lower triangle of a C-ordered matrix by its Cholesky factor, if there is one."""
+    failed = np.zeros(1, int)
+    blas.call("dpotrf", b"U", len(matrix), matrix, max(len(matrix), 1), failed)
+    return not failed[0]

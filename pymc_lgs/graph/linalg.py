@@ -11,13 +11,13 @@ import pytensor.tensor as pt
 from scipy.linalg import lapack
 from scipy.linalg.blas import dtrsm
 
-from pymc_lgs.factors import kernel_roots
 from pymc_lgs.factors.dense import semidefinite_cholesky
-from pymc_lgs.factors.kernel import factorise, lower_triangle
+from pymc_lgs.factors.kernel import factorise
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal
+from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered
 from pymc_lgs.graph.ops import Reshape, checked, combine, compare, move, padded, reshape
+from pymc_lgs.problem.fixed import KernelRoot
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 
@@ -65,10 +65,12 @@ class Outer(MatMul):
 class Cholesky(Op):
     """The lower factor of a matrix that may be singular; NaN where it is indefinite.
 
-    `of_kernel` marks a large constant matrix, which a solver may want in place of its root.
+    `of_kernel` marks a large constant matrix, which a solver may want in place of its root. It is
+    factorised once, and both are `kept`.
     """
 
     of_kernel: bool = False
+    kept: KernelRoot | None = None
     name = "cholesky"
     any_leading_axes = reads_lower_triangle = True
 
@@ -78,6 +80,8 @@ class Cholesky(Op):
 
     def run(self, value: Array) -> Array:
         """Factor each member."""
+        if self.kept is not None:
+            return self.kept.root.reshape(value.shape)
         if value.shape[-1] < _LOOP_FROM:
             try:
                 return np.linalg.cholesky(value)
@@ -85,14 +89,14 @@ class Cholesky(Op):
                 pass
         size = value.shape[-1]
         matrices = value.reshape(-1, size, size)
-        roots = lower_triangle(matrices)
+        roots = np.ascontiguousarray(np.tril(matrices))
 
         def factor(members: Sequence[int]) -> None:
             for k in members:
                 if not factorise(roots[k]):
                     roots[k] = semidefinite_cholesky(matrices[k])
                 elif self.of_kernel and len(roots) == 1:
-                    kernel_roots.remember(roots, matrices[k])
+                    self.kept = KernelRoot(roots[k], matrices[k])
 
         if len(roots) > 1:
             blas.in_parallel(factor, range(len(roots)))
@@ -210,6 +214,12 @@ def cholesky(matrix: Node) -> Node:
         of_kernel = computed and not core.sources and core.shape[-1] > _KERNEL_FROM
         root = Node(Cholesky(of_kernel), [core], core.shape)
     return reshape(root, matrix.shape)
+
+
+def kernel_roots(outputs: Sequence[Node]) -> tuple[KernelRoot, ...]:
+    """Return the kernels that have been factorised on the way to some nodes."""
+    ops = (node.op for node in ordered(outputs, lambda n: n.inputs))
+    return tuple(op.kept for op in ops if isinstance(op, Cholesky) and op.kept is not None)
 
 
 def as_multiple(matrix: Node) -> tuple[Node, Node] | None:

@@ -25,10 +25,9 @@ from pymc_lgs.graph.node import Node, Shape, literal
 from pymc_lgs.graph.ops import checked, combine, compare, linear, move, reduced, reshape
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.model.coordinates import Coordinates
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.memory import SMALLER_MATRIX, require_memory
 
-_HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
 _KERNEL_SIZE = 10
 
 
@@ -143,7 +142,7 @@ def _by_precision(delta: Node, scalar: Node, matrix: Node) -> Node:
     column = reshape(delta, (*delta.shape, 1))
     form = reduced(combine(ps.mul, column, linalg.matmul(matrix, column)), [-2, -1])
     pivots = combine(ps.mul, combine(ps.sqrt, scalar), move(_diagonal, linalg.cholesky(matrix)))
-    scale = reduced(combine(ps.sub, combine(ps.log, pivots), _HALF_LOG_TWO_PI), [-1])
+    scale = reduced(combine(ps.sub, combine(ps.log, pivots), LOG_ROOT_2PI), [-1])
     density = combine(ps.sub, scale, combine(ps.mul, 0.5, scalar, form))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
 
@@ -153,7 +152,7 @@ def _by_sparse_precision(delta: Node, terms: SparseTerms) -> Node:
         combine(ps.mul, scalar, reduced(combine(ps.mul, delta, _times(part, delta)), [-1]))
         for scalar, part in terms
     )
-    scale = combine(ps.sub, sparse_log_determinant(terms), 2 * _HALF_LOG_TWO_PI * delta.shape[-1])
+    scale = combine(ps.sub, sparse_log_determinant(terms), 2 * LOG_ROOT_2PI * delta.shape[-1])
     density = combine(ps.mul, 0.5, combine(ps.sub, scale, combine(ps.add, *forms)))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, scale, -np.inf))
 
@@ -165,7 +164,7 @@ def _times(matrix: sparse.csr_array, vectors: Node) -> Node:
 
 
 def _standard_normal(value: Node) -> Node:
-    return combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, value)), _HALF_LOG_TWO_PI)
+    return combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, value)), LOG_ROOT_2PI)
 
 
 def _matrix_normal(value: Node, mean: Node, row_root: Node, column_root: Node) -> Node:
@@ -175,7 +174,7 @@ def _matrix_normal(value: Node, mean: Node, row_root: Node, column_root: Node) -
     rows, columns = (combine(ps.log, move(_diagonal, root)) for root in (row_root, column_root))
     scales = reshape(rows, (*rows.shape[:-1], 1, -1)), reshape(columns, (*columns.shape, 1))
     half_squares = combine(ps.mul, 0.5, combine(ps.sqr, white))
-    return combine(ps.neg, combine(ps.add, half_squares, *scales, _HALF_LOG_TWO_PI))
+    return combine(ps.neg, combine(ps.add, half_squares, *scales, LOG_ROOT_2PI))
 
 
 def _diagonal(matrices: Array) -> Array:

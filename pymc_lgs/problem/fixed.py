@@ -41,6 +41,13 @@ class Block(NamedTuple):
         return -0.5 * float(np.dot(self.weights * left, right))
 
 
+class KernelRoot(NamedTuple):
+    """A lower triangular array, and the lower triangle of ``root @ root.T``. Neither may change."""
+
+    root: Array
+    kernel: Array
+
+
 @dataclass(frozen=True)
 class Problem:
     """A log density of degree two in a vector ``z``: blocks, a linear term and a constant.
@@ -57,6 +64,8 @@ class Problem:
         The log density includes ``linear @ z``.
     constant : float
         The rest of the log density.
+    kernels : tuple of KernelRoot
+        Arrays in the blocks whose product with their transpose a solver need not multiply out.
     """
 
     size: int
@@ -64,6 +73,7 @@ class Problem:
     name_columns: Callable[[Array], list[str]]
     linear: Array | None = None
     constant: float = 0.0
+    kernels: tuple[KernelRoot, ...] = ()
 
     def log_density(self, z: Array) -> float:
         """Evaluate at one point, from the residuals."""

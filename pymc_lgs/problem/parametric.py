@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_lgs.problem.fixed import Block, Problem
+from pymc_lgs.problem.fixed import Block, KernelRoot, Problem
 from pymc_lgs.problem.parametric_map import Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array
 
@@ -43,7 +43,7 @@ class ParametricProblem:
         The terms of degree two.
     remainder : ParametricMap
         One row: the terms of degree one and zero.
-    name_columns : callable
+    name_columns, kernels
         As in `Problem`.
     """
 
@@ -52,6 +52,7 @@ class ParametricProblem:
     blocks: tuple[ParametricBlock, ...]
     remainder: ParametricMap
     name_columns: Callable[[Array], list[str]]
+    kernels: tuple[KernelRoot, ...] = ()
 
     def at(self, coefficients: Array) -> Problem:
         """Return the problem for one vector of coefficients."""
@@ -62,6 +63,7 @@ class ParametricProblem:
             self.name_columns,
             matrix.toarray()[0] if matrix.parts else None,
             float(offset[0]),
+            self.kernels,
         )
 
 

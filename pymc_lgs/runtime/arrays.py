@@ -17,6 +17,7 @@ _LARGEST_KEY = 2**62
 _COUNTS: WeakValueDictionary[int, Array] = WeakValueDictionary()
 _LONG = 2**12
 EPSILON = float(np.finfo(float).eps)
+LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
 
 
 def repeated(value: Any, count: int) -> Array:

@@ -11,7 +11,7 @@ from scipy import sparse
 from pymc_lgs.newdata.labels import transposed
 from pymc_lgs.problem.fixed import AffineMap, Block
 from pymc_lgs.problem.linear_map import LinearMap, Part
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.checksums import Checksums
 from pymc_lgs.runtime.memory import COPIED_ELEMENTS, require_memory
 from pymc_lgs.systems.chunks import Reduced, is_chunked, reduce_rows
@@ -19,7 +19,6 @@ from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite
 from pymc_lgs.systems.prior import Likelihood
 from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, read_noise
 
-LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
 _UNSEALED = Checksums()
 
 

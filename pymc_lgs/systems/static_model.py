@@ -7,13 +7,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.chunks import Reduced, is_chunked
 from pymc_lgs.systems.declare import Scale
 from pymc_lgs.systems.inputs import Dimension, is_symbolic
 from pymc_lgs.systems.prior import Prior
-from pymc_lgs.systems.sensor import LOG_ROOT_2PI, Sensor, read_rows, read_weights
+from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
 from pymc_lgs.systems.spread import Diagonal, Spread, read_spread, the_one_given
 
 

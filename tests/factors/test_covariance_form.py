@@ -1,7 +1,7 @@
 """Wide data and kernels are solved through the rows' covariance, unless that would cancel."""
 
-import gc
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import pymc_lgs as lgs
-from pymc_lgs.factors import choose, kernel_roots
-from pymc_lgs.factors import kernel as triangles
+from pymc_lgs.factors import choose
+from pymc_lgs.problem.fixed import KernelRoot
 from pymc_lgs.problem.linear_map import LinearMap
 from tests.factors import models
 from tests.factors.oracle import Oracle, differences, normal, parts, pick, problem
@@ -26,10 +26,10 @@ def kernel_problem(sd=0.3, prior_sd=2.0, scale=-0.5, view=np.asarray, others=(),
     x = np.sort(rng.uniform(0, 10, points))
     kernel = np.exp(-((x[:, None] - x) ** 2)) + 1e-6 * np.eye(points)
     root = np.linalg.cholesky(kernel)
-    kernel_roots.remember(root, np.where(np.tri(points), kernel, np.nan))
     design = parts(points, (view(root), pick(np.arange(points), points, scale)))
     y = np.sin(x[: design.shape[0]])
-    return problem(normal(models.eye(points), 0.1, prior_sd), *others, normal(design, y, sd))
+    stated = problem(normal(models.eye(points), 0.1, prior_sd), *others, normal(design, y, sd))
+    return replace(stated, kernels=(KernelRoot(root, np.where(np.tri(points), kernel, np.nan)),))
 
 
 KERNELS = {
@@ -84,32 +84,22 @@ def test_eight_digits_on_both_sides_of_the_limit():
     assert methods[-3] != methods[-1] == METHOD
 
 
-def test_a_kernel_is_freed_with_its_root():
-    gc.collect()
-    before = len(kernel_roots._KERNELS)
-    kernel_roots.remember(np.eye(3), np.eye(3))
-    assert len(kernel_roots._KERNELS) == before
+def test_solving_leaves_the_kernel_for_the_next_solve():
+    stated = kernel_problem()
+    first, second = choose.solve(stated), choose.solve(stated)
+    assert first.method == second.method == METHOD
+    assert first.log_normalizer == second.log_normalizer
 
 
-@pytest.mark.parametrize("size", [0, 1, 129, 1100])
-def test_triangles_match_numpy(size):
-    rows = np.random.default_rng(0).normal(size=(size, 2 * size))
-    matrix = rows @ rows.T
-    lower = triangles.lower_triangle(matrix)
-    assert triangles.factorise(lower)
-    assert_allclose(lower, np.linalg.cholesky(matrix), atol=1e-11)
-    triangles.invert(lower)
-    assert_allclose(lower @ matrix @ lower.T, np.eye(size), atol=1e-11)
-    matrix[-1:, -1:] = 0
-    assert triangles.factorise(matrix) == (size == 0)
-
-
+@pytest.mark.parametrize("reparameterize", [True, False])
 @pytest.mark.parametrize("points", [600, 1100])
-def test_latent_gp_model(points):
+def test_latent_gp_model(points, reparameterize):
     x = np.random.default_rng(0).uniform(0, 10, points)
     with pm.Model():
         kernel, mean = 4 * pm.gp.cov.ExpQuad(1, 1.0), pm.gp.mean.Constant(1.0)
-        f = pm.gp.Latent(mean_func=mean, cov_func=kernel).prior("f", x[:, None])
+        f = pm.gp.Latent(mean_func=mean, cov_func=kernel).prior(
+            "f", x[:, None], reparameterize=reparameterize
+        )
         pm.Normal("y", f, 0.3, observed=np.sin(x))
         post = lgs.posterior()
     cov = 4 * np.exp(-((x[:, None] - x) ** 2) / 2) + 1e-6 * np.eye(points)

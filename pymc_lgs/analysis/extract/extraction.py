@@ -15,6 +15,7 @@ from pymc_lgs.analysis.extract.lowering import Bilinear, Lowering
 from pymc_lgs.analysis.extract.recurrences import FillError, Substitution, as_tree, eliminate
 from pymc_lgs.analysis.extract.rules import stride_of, summands
 from pymc_lgs.graph import ops
+from pymc_lgs.graph.linalg import kernel_roots
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.scan import State
 from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
@@ -95,7 +96,9 @@ class Extraction:
         self._columns.closed = True
         # A method would tie a cycle, which keeps large arrays alive until a garbage collection.
         names = partial(_names, self._columns.starts, self._kept, self._latents)
-        self.problem = ParametricProblem(size, len(self.table), tuple(blocks), remainder, names)
+        self.problem = ParametricProblem(
+            size, len(self.table), tuple(blocks), remainder, names, kernel_roots(terms)
+        )
 
     @property
     def has_joined_starts(self) -> bool:

@@ -10,6 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_lgs.factors.kernel import KernelFactor
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
 from pymc_lgs.model.lineage import FACTORED
 from pymc_lgs.newdata.labels import loading
@@ -18,8 +19,13 @@ from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.runtime.process import public
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
-from pymc_lgs.systems.gp.fit import FunctionValues, ResolvedKernel
-from pymc_lgs.systems.gp.kernel import evaluate, is_random, with_exact_distances
+from pymc_lgs.systems.gp.function import (
+    FunctionValues,
+    evaluate,
+    is_random,
+    resolved_factor,
+    with_exact_distances,
+)
 from pymc_lgs.systems.inputs import Dimension, finite, is_symbolic, layout_of
 from pymc_lgs.systems.sensor import read_rows
 from pymc_lgs.systems.spread import checked_root, read_noise
@@ -49,7 +55,7 @@ class GaussianProcessRegression:
         self._noise = _noise_variances(noise_sd, self._rows)
         self._cov_func, self._mean_func = self._checked(cov_func), mean_func
         self._prior_mean = _mean_at(mean_func, self._inputs)
-        self._last_factor: tuple[Array, ResolvedKernel] | None = None
+        self._last_factor: tuple[Array, KernelFactor] | None = None
 
     @loading
     def posterior(self, y: Any) -> Gaussian:
@@ -213,13 +219,14 @@ class GaussianProcessRegression:
             raise ValueError("`y` must have one value for each row of `X`. Repeat rows if needed.")
         return readings[0]
 
-    def _fit(self, y: Any) -> tuple[Array, Array, ResolvedKernel]:
+    def _fit(self, y: Any) -> tuple[Array, Array, KernelFactor]:
         """Return which rows were seen, their residuals from the prior mean, and their factor."""
         values = self._responses(y)
         seen, last = ~np.isnan(values), self._last_factor
         if last is None or not np.array_equal(last[0], seen):
             noise = np.broadcast_to(self._noise, seen.shape)[seen]
-            last = self._last_factor = seen, ResolvedKernel(self._kernel(self._inputs[seen]), noise)
+            factor = resolved_factor(self._kernel(self._inputs[seen]), noise)
+            last = self._last_factor = seen, factor
         return seen, (values - self._prior_mean)[seen], last[1]
 
     def _kernel(self, rows: Array, columns: Array | None = None) -> Array:

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.jit import Kernel
-from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 
 # What the tape can hold, and what undoing it does.
 ROTATE = 0  # turn w[i] and w[j] back

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.jit import Kernel
-from pymc_lgs.systems.sensor import LOG_ROOT_2PI
 from pymc_lgs.systems.state_space import taped
 from pymc_lgs.systems.state_space.kernels import TINY
 from pymc_lgs.systems.state_space.parameters import KalmanState
