@@ -30,6 +30,27 @@ def loo(build):
     return Race(lambda: lgs.loo(model, idata), {"`az.loo` with its log likelihood": theirs}, agree)
 
 
+def gp_loo(points=200):
+    model = models.gaussian_process(points, marginal=True)
+    idata, kernels = lgs.sample(model=model, **SETTINGS), [np.eye(points) + 1] * 1000
+    floor = {"an inverse for each of 1,000 draws": lambda: sum(map(np.linalg.inv, kernels))}
+    return Race(lambda: lgs.loo(model, idata), floor, agree=None)
+
+
+def product_sds(rows=20_000, responses=12):
+    X, rng = models.regression_data(rows, 20)[0], np.random.default_rng(0)
+    with pm.Model() as model:
+        mu = pm.Deterministic("mu", X @ pm.Normal("B", shape=(20, responses)))
+        pm.Normal("y", mu, observed=rng.normal(size=(rows, responses)))
+
+    def by_hand():
+        return [
+            ((X @ np.linalg.inv(X.T @ X + np.eye(20))) * X).sum(1) ** 0.5 for _ in range(responses)
+        ]
+
+    return Race(lambda: lgs.posterior(model)["mu"].sd, {"NumPy by hand": by_hand}, agree=None)
+
+
 def batch(rows, seed):
     rng = np.random.default_rng(seed)
     x, group = rng.normal(size=(rows, 20)), rng.integers(50, size=rows)
@@ -216,6 +237,7 @@ GROUPS = {
             loo, lambda: models.crossed(3000, (60, 30, 20, 10, 5))
         ),
         "`loo`, a scale for each of 60 groups": partial(loo, lambda: models.scale_per_group(60)),
+        "`loo`, GP of 200 points": gp_loo,
     },
     "prediction": {
         "`predict`, 100 rows": partial(predict, 100),
@@ -229,6 +251,7 @@ GROUPS = {
         ),
         "`posterior` and `summary`, varying slopes": partial(summary, slopes),
         "`posterior` and `summary`, 10,000 steps": partial(summary, walk),
+        "sds of `X @ B`, 20,000 x 12": product_sds,
     },
     "updating": {
         "`update`, 5 x 1,000 rows after 1e4": partial(update, 10_000),

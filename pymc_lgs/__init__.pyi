@@ -1,6 +1,6 @@
 # The public names, for type checkers and for `lazy_loader` alike.
-from .comparison.compare import compare as compare
 from .comparison.evidence import Evidence as Evidence
+from .comparison.evidence import compare as compare
 from .comparison.evidence import evidence as evidence
 from .comparison.loo import loo as loo
 from .errors import NotConjugateError as NotConjugateError

@@ -1,7 +1,8 @@
 """The density of each point, or group of points, given all the others and the hyperparameters.
 
 In units where the noise is white, a fold has independent directions. The latents explain a share
-of each, its leverage ``h``, and leave the precision ``1 - h``.
+of each, its leverage ``h``, and leave the precision ``1 - h``, its slack. Its pull is minus the
+slope of the log density along it.
 """
 
 from collections.abc import Iterator
@@ -13,11 +14,10 @@ from scipy import linalg, sparse
 from pymc_lgs.comparison.joint import Joint
 from pymc_lgs.problem.linear_map import LinearMap, Part
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices
+from pymc_lgs.runtime.chunks import BATCH_FLOATS, batches
 from pymc_lgs.runtime.memory import require_memory
 
 _LOG_TWO_PI = np.log(2 * np.pi)
-_CHUNK_FLOATS = 2**22
 _BATCH_POINTS = 256
 _DIRECTIONS_AT_ONCE = 64
 
@@ -39,12 +39,12 @@ class ImproperFoldError(Exception):
 def point_scores(joint: Joint) -> Array:
     """Return each point's held-out log density, fitted log density and held-out z-score."""
     count, root = len(joint.pull), np.sqrt(joint.diagonal)
-    chunks = row_slices(count, _CHUNK_FLOATS // max(joint.width, 1))
+    chunks = batches(count, joint.width)
     leverage = np.concatenate([joint.solution.variances(joint.coupling(c)) for c in chunks])
     slack, pull = 1 - leverage / joint.diagonal, joint.pull / root
     doubtful = np.flatnonzero(slack < _least_trusted(joint, slack))
     improper = np.zeros(count, bool)
-    for chunk in row_slices(len(doubtful), min(_DIRECTIONS_AT_ONCE, _CHUNK_FLOATS // joint.rows)):
+    for chunk in batches(len(doubtful), max(joint.rows, BATCH_FLOATS / _DIRECTIONS_AT_ONCE)):
         points = doubtful[chunk]
         precision, pull[points], floor = joint.along(points, np.diag(1 / root[points]))
         slack[points], improper[points] = precision.diagonal(), precision.diagonal() <= floor
@@ -55,9 +55,9 @@ def point_scores(joint: Joint) -> Array:
 
 def whitened_scores(root: Array, slack: Array, pull: Array) -> Array:
     """Return the scores of points whose noise has the sd ``1 / root``, from units where it is 1."""
-    scale, spread = np.log(root) - _LOG_TWO_PI / 2, 1 / (2 - slack)
-    fitted = _log_kernel(spread, pull * spread)
-    return np.stack([scale + _log_kernel(slack, pull), scale + fitted, pull / np.sqrt(slack)])
+    log_scale = np.log(root) - _LOG_TWO_PI / 2
+    held_out, fitted = log_scale + _held_out(slack, pull), log_scale + _fitted(slack, pull)
+    return np.stack([held_out, fitted, pull / np.sqrt(slack)])
 
 
 class Groups:
@@ -79,7 +79,7 @@ class Groups:
         scores, improper = np.empty((2, len(self._sizes))), []
         for groups, points, directions in self._decomposed(joint):
             log_scale, slack, pull, *_ = directions
-            scores[1, groups] = log_scale + _log_kernel(1 / (2 - slack), pull / (2 - slack)).sum(1)
+            scores[1, groups] = log_scale + _fitted(slack, pull).sum(axis=1)
             doubtful = slack < _least_trusted(joint, slack, len(self._sizes) / len(groups))
             for k in np.flatnonzero(doubtful.any(axis=1)).tolist():
                 moves = directions.moves(k, doubtful[k])
@@ -88,7 +88,7 @@ class Groups:
                 except np.linalg.LinAlgError:
                     improper.append(groups[k])
             if not improper:
-                scores[0, groups] = log_scale + _log_kernel(slack, pull).sum(axis=1)
+                scores[0, groups] = log_scale + _held_out(slack, pull).sum(axis=1)
         if improper:
             raise ImproperFoldError(np.sort(improper))
         return scores
@@ -98,8 +98,8 @@ class Groups:
         sizes = self._sizes[self._by_size]
         ends = np.cumsum(sizes)
         # Small groups share the work that goes through sparse matrices and the solver.
-        batches = np.where(sizes > _BATCH_POINTS, -ends, ends // _BATCH_POINTS)
-        for batch in _runs(batches):
+        shared = np.where(sizes > _BATCH_POINTS, -ends, ends // _BATCH_POINTS)
+        for batch in _runs(shared):
             first = ends[batch[0]] - sizes[batch[0]]
             points = self._points[first : ends[batch[-1]]]
             coupling = _Coupling(joint, points)
@@ -203,6 +203,12 @@ def _least_trusted(joint: Joint, slack: Array, repeats: float = 1) -> float:
     return _DOUBTFUL if cheap else _CANCELLED
 
 
-def _log_kernel(precision: Array, pull: Array) -> Array:
-    """Return a normal log density, but for its constant, where its slope is `pull`."""
-    return (np.log(precision) - pull**2 / precision) / 2
+def _held_out(slack: Array, pull: Array) -> Array:
+    """Return a direction's log density given all others, but for the noise's normaliser."""
+    return (np.log(slack) - pull**2 / slack) / 2
+
+
+def _fitted(slack: Array, pull: Array) -> Array:
+    """Return the same under the posterior of all the data, where its variance is ``1 + h``."""
+    precision = 1 / (2 - slack)
+    return _held_out(precision, pull * precision)

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_lgs.comparison.averaging import Averages, good_k
 from pymc_lgs.comparison.joint import JointProblem
 from pymc_lgs.comparison.observations import Observations
-from pymc_lgs.comparison.reweighting import Averages, good_k
 from pymc_lgs.errors import SamplerFailed, UnidentifiedError
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_target import MarginalTarget

@@ -19,7 +19,7 @@ from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
 from pymc_lgs.inference import absorbed, storage
-from pymc_lgs.inference.draws import Recorder, chunks, require_counts
+from pymc_lgs.inference.draws import Recorder, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported, summary_table
 from pymc_lgs.inference.reuse import declare
@@ -28,6 +28,7 @@ from pymc_lgs.inference.updating import History, updated
 from pymc_lgs.model.traced import UnreadableModelError
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.checksums import Checksums
+from pymc_lgs.runtime.chunks import batches
 from pymc_lgs.runtime.process import public
 
 
@@ -162,7 +163,7 @@ class Posterior:
         with self._lock:
             recorder = Recorder(self._split, reported(self._model, var_names), count)
             mean, needed = self._solution.mean, self._split.plan(recorder.needs)()
-        for rows in chunks(count, recorder.width):
+        for rows in batches(count, recorder.width):
             z = deviations(self._solution, rows.stop - rows.start, rng)
             z += mean
             recorder.record(z, needed)

@@ -10,12 +10,12 @@ from pymc_lgs.analysis.split import SplitModel, side_by_side, total
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import Node
-from pymc_lgs.inference.draws import chunks
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.traced import TracedModel, Variable
 from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.chunks import batches
 
 type Draws = Mapping[Node, Array]
 
@@ -118,7 +118,7 @@ def require_posterior(idata: xr.DataTree, split: SplitModel, given: Draws) -> bo
     if not np.isfinite(theta).all():
         raise _another_model(names)
     recorded, joint = _recorded(idata), None
-    some = _evenly(count, _RECORDED_DRAWS)
+    some = evenly(count, _RECORDED_DRAWS)
     if recorded is not None:
         joint = _joint_density(idata, traced, some)
         if joint is not None and _agree(recorded[some], joint):
@@ -148,7 +148,7 @@ def require_same_latents(
     chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
     if not latents or chains * draws < _FEWEST_DRAWS:
         return
-    kept = posterior.isel(draw=_evenly(draws, -(-wanted // chains)))
+    kept = posterior.isel(draw=evenly(draws, -(-wanted // chains)))
     thinned = xr.DataTree.from_dict({"posterior": kept})
     pair = [variable_draws(tree, traced, latents) for tree in (thinned, redrawn(thinned))]
     for variable in latents:
@@ -166,7 +166,8 @@ def _another_model(names: Sequence[str]) -> ValueError:
     )
 
 
-def _evenly(count: int, most: int) -> Array:
+def evenly(count: int, most: int) -> Array:
+    """Return at `most` so many positions below `count`, evenly spaced."""
     kept = min(count, most)
     return np.arange(kept) * count // kept
 
@@ -223,7 +224,7 @@ def _joint_density(idata: xr.DataTree, traced: TracedModel, some: Array) -> Arra
     if (inputs := _coordinates(traced, variables, given)) is None:
         return None
     plan = Evaluator([total([term.node for term in traced.terms])], [v.input for v in variables])
-    parts = [plan(*(x[rows] for x in inputs))[0] for rows in chunks(len(some), plan.width)]
+    parts = [plan(*(x[rows] for x in inputs))[0] for rows in batches(len(some), plan.width)]
     return np.concatenate(parts)
 
 
@@ -262,7 +263,7 @@ def _imbalance(marginal: Marginal, theta: Array) -> Array:
         steps = np.where(discrete, steps.round(), steps)
     each = marginal.integrator.cost * (1 + 2 * len(steps))
     affordable = np.clip(_TEST_SECONDS / max(each, 1e-9), 4 * _FEWEST_DRAWS, _MOST_DRAWS)
-    theta = theta[_evenly(len(theta), int(affordable))]
+    theta = theta[evenly(len(theta), int(affordable))]
     here = marginal.log_density(theta)
     columns = [np.isneginf(here).astype(float)]
     for step in steps:

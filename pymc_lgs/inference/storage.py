@@ -14,8 +14,7 @@ from scipy import sparse
 
 from pymc_lgs.analysis.split import SplitModel, unpacked
 from pymc_lgs.graph.evaluate import Evaluator
-from pymc_lgs.inference.past_likelihood import PastLikelihood
-from pymc_lgs.inference.updating import History
+from pymc_lgs.inference.updating import History, PastLikelihood
 from pymc_lgs.model.snapshot import Snapshot
 from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.newdata.batch import inputs_of

@@ -15,7 +15,7 @@ from pymc_lgs.model.lineage import all_inputs, lineage
 from pymc_lgs.model.traced import Term, TracedModel
 from pymc_lgs.newdata import guards
 from pymc_lgs.newdata.change import Change
-from pymc_lgs.newdata.joining import joined
+from pymc_lgs.newdata.guards import joined
 from pymc_lgs.newdata.merging import Merged, agree, corner, is_old
 
 DATA_ROLES = ("likelihood", "potential")

@@ -1,4 +1,4 @@
-"""The reasons why new data cannot be joined to a fit."""
+"""How new data joins a fit, and the checks of it that `predict` and `update` share."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -258,3 +258,32 @@ def _operands(variable: Any, kind: type) -> list[Any]:
 
 def _given_in(change: Change, variable: Any) -> str:
     return quoted(sorted(data.name for data in lineage([variable]) & change.given.keys()))
+
+
+def joined[T](change: Change, read: Callable[[Merged], T], reuse: bool) -> T:
+    """Return what `read` makes of old and new data together.
+
+    Each axis is first taken for independent rows, which costs nothing for the rows of the fit.
+    Where a check in `read` shows otherwise, the data is merged again: with all old positions, or
+    with the steps that new labels skip. With `reuse`, new rows may take values from old ones.
+    """
+    whole: set[Key] = set()
+    fixed: set[Key] = set()
+    steps: dict[Key, pd.Index] = {}
+    while True:
+        merged = Merged(change, whole, fixed, steps, reuse)
+        rows = {key for key, axis in merged.axes.items() if axis.kind == "rows"}
+        try:
+            return read(merged)
+        except EntangledError as error:
+            whole.add(error.key)
+        except SkippedStepsError as error:
+            steps[error.key] = error.steps
+        except MisfitError:
+            if not (reuse and (same := set(filter(merged.may_be_old, rows)))):
+                raise
+            fixed |= same
+        except ReinterpretedError:
+            if not (labelled := {key for key in rows if merged.known_positions(key) is not None}):
+                raise
+            whole |= labelled

@@ -19,7 +19,7 @@ from pymc_lgs.model.snapshot import Snapshot
 from pymc_lgs.newdata.change import Change, require_observations
 from pymc_lgs.newdata.continuation import Fresh
 from pymc_lgs.newdata.extension import ExtendedModel
-from pymc_lgs.newdata.joining import joined
+from pymc_lgs.newdata.guards import joined
 from pymc_lgs.newdata.merging import Axis, Merged
 from pymc_lgs.runtime import chunks
 from pymc_lgs.runtime.arrays import Array

@@ -12,12 +12,19 @@ _WORTH_THREADS = 5e-3
 _MOST_THREADS = 8
 CACHED_FLOATS = 2**16
 """How many numbers one step of a pass works on."""
+BATCH_FLOATS = 2**22
+"""How many numbers a batch may hold, where larger ones are quicker and only memory limits them."""
 _RETAINED_FLOATS = 4_000_000
 
 
 def slices(count: int, floats_each: float, fewest: int = 1) -> list[slice]:
     """Cut ``range(count)`` into runs whose largest array stays in the cache."""
     return row_slices(count, max(int(CACHED_FLOATS / floats_each), fewest))
+
+
+def batches(count: int, floats_each: float, fewest: int = 1) -> list[slice]:
+    """Cut ``range(count)`` into runs of bounded memory."""
+    return row_slices(count, max(int(BATCH_FLOATS / max(floats_each, 1)), fewest))
 
 
 def run[Job](work: Callable[[Job], None], jobs: Sequence[Job], seconds: float) -> None:

@@ -13,6 +13,7 @@ import pandas as pd
 from scipy import special, stats
 
 from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.chunks import batches
 from pymc_lgs.validation.sides import Sides
 
 # Series are on a scale of one, where a smaller difference than this is rounding.
@@ -20,10 +21,8 @@ _ROUNDING = 1e-9
 
 _TAILS = (0.05, 0.95)
 _STATISTICS = ["mean", "sd", *(f"{tail:.0%} quantile" for tail in _TAILS)]
-_ELEMENTS_AT_ONCE = 64
 
 _PAIRS = 30
-_ROWS_AT_ONCE = 512
 _POWER_ITERATIONS = 12
 
 
@@ -96,8 +95,7 @@ def by_element(table: pd.DataFrame, column: str) -> Array:
 
 
 def _blocks(sides: Sides) -> list[slice]:
-    starts = range(0, len(sides.labels), _ELEMENTS_AT_ONCE)
-    return [slice(start, start + _ELEMENTS_AT_ONCE) for start in starts]
+    return batches(len(sides.labels), 4 * (sides.sampled[0].size + sides.claimed[0].size))
 
 
 def _scores(sides: Sides) -> tuple[Array, Array]:
@@ -175,18 +173,16 @@ def _unit_rows(scores: Array) -> Array:
 def _most_different_pairs(*sides: Array) -> Array:
     """Return the two elements of each pair whose correlations differ most, as two rows."""
     candidates, gaps = [], []
-    for start in range(0, len(sides[0]), _ROWS_AT_ONCE):
+    for rows in batches(len(sides[0]), len(sides[0])):
         # On Fisher's scale every correlation has the same error, however near one it is.
         claimed, sampled = (
-            np.arctanh(
-                np.clip(side[start : start + _ROWS_AT_ONCE] @ side[start:].T, -0.9999, 0.9999)
-            )
+            np.arctanh(np.clip(side[rows] @ side[rows.start :].T, -0.9999, 0.9999))
             for side in sides
         )
         gap = np.triu(np.abs(claimed - sampled) + 1, k=1)
         largest = np.argpartition(-gap.ravel(), min(_PAIRS, gap.size - 1))[:_PAIRS]
         largest = largest[gap.flat[largest] > 0]
-        candidates.append(start + np.array(np.unravel_index(largest, gap.shape)))
+        candidates.append(rows.start + np.array(np.unravel_index(largest, gap.shape)))
         gaps.append(gap.flat[largest])
     return np.hstack(candidates)[:, np.argsort(-np.concatenate(gaps))[:_PAIRS]]
 

@@ -285,7 +285,7 @@ def test_threads_share_a_posterior():
 
 
 @pytest.mark.parametrize("level", [0.0, 1e9])
-def test_a_quotient_stands_in_for_the_rows_only_where_it_keeps_its_digits(level):
+def test_the_posterior_over_the_prior_stands_in_for_the_rows_only_where_it_keeps_its_digits(level):
     with pm.Model() as model:
         mu = pm.Normal("level", level, 1) + pm.Data("x", X[:30]) @ pm.Normal("beta", shape=3)
         pm.Normal("y", mu, SD, observed=pm.Data("y_data", level + Y[:30].round()))
