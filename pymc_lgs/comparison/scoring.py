@@ -11,15 +11,10 @@ from pymc_lgs.comparison.independent import IndependentPoints
 from pymc_lgs.comparison.joint import JointProblem
 from pymc_lgs.comparison.observations import Observations, group_codes
 from pymc_lgs.errors import UnidentifiedError, quoted
-from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node
-from pymc_lgs.integration.basis import Basis
-from pymc_lgs.runtime import blas
+from pymc_lgs.runtime import blas, costs
 from pymc_lgs.runtime.arrays import Array
-
-_SECONDS_PER_SOLVE = 2e-3
-_SECONDS_PER_POINT = 3e-7
 
 
 class Scorer:
@@ -77,15 +72,8 @@ class Scorer:
         slopes = self._problem.separate_slopes() if self.labels is None and problem.size else None
         if slopes is None:
             return None
-        budget = solves * (_SECONDS_PER_SOLVE + _SECONDS_PER_POINT * count)
-        with np.errstate(all="ignore"), blas.single_threaded():
-            points = IndependentPoints.of(problem, slopes, draws, budget)
-            if points is not None and not points.scores(typical[None])[1].all():
-                self.at(typical)  # raises if the model is at fault, and not the distance from zero
-                centred = Basis(solve(problem.at(typical)).mean).substituted(problem)
-                points = IndependentPoints.of(centred, slopes, draws, budget)
-                if points is not None and not points.scores(typical[None])[1].all():
-                    return None
+        budget = solves * (costs.LOO_SOLVE + costs.LOO_SOLVED_POINT * count)
+        points = IndependentPoints.of(problem, slopes, typical, draws, budget)
         if points is None:
             return None
 

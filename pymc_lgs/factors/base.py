@@ -33,8 +33,9 @@ class Factor(ABC):
     It is held as a root ``G`` of the covariance, with ``G @ G.T = inv(Q)``. Methods that take
     `columns` accept a vector or a matrix, and leave it unchanged.
 
-    A batch is the last axis of every attribute and result, and its member ``k`` works on column
-    ``k``. One that is alone works on all columns. Where a member has no factor it gives NaN.
+    A `Batch` has its members along the last axis of every attribute and result. Member ``k`` works
+    on column ``k``, and one that is alone on all columns. A member without a factor gives NaN.
+    `variances` and `covariance` are for a single factor; `Rows` reads the variances of a batch.
 
     Attributes
     ----------

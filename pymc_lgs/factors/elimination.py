@@ -7,17 +7,17 @@ What is too well connected for that is left to LAPACK, as a dense tail.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.runtime.arrays import Array, distinct
+from pymc_lgs.factors.levels import LevelFactor
+from pymc_lgs.precision.parametric import Pattern, Values
+from pymc_lgs.runtime import costs
+from pymc_lgs.runtime.arrays import Array, distinct, pairs_in_rows
 
-_SECONDS_PER_PAIR = 2e-9
-_SECONDS_PER_LEVEL = 2e-7
-_MOST_PAIRS = 2e7
-_MOST_LATER_PAIRS = 3e6
+# Beyond these, and a few for each place of the pattern, planning alone would take long.
+_MOST_PAIRS, _MOST_LATER_PAIRS, _PAIRS_PER_PLACE = 3e6, 3e5, 4
 _LEAST_SAVING = 0.02
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -66,86 +66,72 @@ class Level:
         )
 
 
-class EliminationPlan(NamedTuple):
-    """Levels, then a dense matrix over the nodes `tail`, which end with the constant."""
+class EliminationPlan:
+    """Levels, then a dense matrix over the nodes `tail`, which end with the constant.
 
-    size: int
-    slot_count: int
-    slots: Array
-    """The slot of each entry that the plan was made for."""
-    levels: list[Level]
-    tail: Array
-    tail_slots: Array
-    tail_places: Array
-    """Where each of `tail_slots` lies in the lower triangle of the flattened tail."""
+    The first slots are the places of the pattern, and the others hold the fill.
 
-    @property
-    def pairs(self) -> int:
-        """The number of multiplications in the levels."""
-        return sum(len(level.left) for level in self.levels)
-
-    @property
-    def cost(self) -> float:
-        """Roughly the seconds that one matrix of a batch takes."""
-        return _SECONDS_PER_PAIR * (self.pairs + 2 * self.slot_count) + dense_cost(len(self.tail))
-
-
-def dense_cost(order: int) -> float:
-    """Return roughly the seconds that one dense Cholesky factorisation takes."""
-    return 4e-9 * order**2 + 7e-12 * order**3
-
-
-def plan(size: int, row: Array, column: Array, dense: bool = False) -> EliminationPlan | None:
-    """Plan for the entries at ``(row, column)`` of a lower triangle of order ``size + 1``.
-
-    Parameters
+    Attributes
     ----------
-    size : int
-        The number of latents.
-    row, column : ndarray
-        The pattern. Places may repeat.
-    dense : bool
-        Whether to leave every node to the tail.
-
-    Returns
-    -------
-    EliminationPlan or None
-        None if the plan would be too large.
+    tail_slots, tail_places : ndarray
+        The slots of the tail, and where each lies in the lower triangle of the flattened tail.
+    depth : ndarray
+        The level of each latent. Those of the tail come after all levels.
+    pairs : int
+        The number of multiplications in the levels.
     """
-    graph = _Graph(size)
-    slots = graph.slots_for(row, column)
-    levels: list[Level] = []
-    pairs, most = 0.0, _MOST_PAIRS
+
+    def __init__(self, pattern: Pattern, levels: list[Level], graph: "_Graph") -> None:
+        self.pattern, self.levels, self.slot_count = pattern, levels, graph.slot_count
+        self.tail = tail = np.flatnonzero(graph.alive)
+        rank, order = np.cumsum(graph.alive) - 1, len(tail)
+        self.tail_slots = np.append(tail, graph.slot)
+        self.tail_places = np.append(
+            rank[tail] * (order + 1), rank[graph.high] * order + rank[graph.low]
+        )
+        self.depth = np.full(pattern.size, len(levels))
+        for k, level in enumerate(levels):
+            self.depth[level.pivots] = k
+        self.pairs = sum(len(level.left) for level in levels)
+        self.method = f"batched {'sparse' if levels else 'dense'} Cholesky"
+        self.floats: float = max(self.slot_count, order**2, *(len(level.left) for level in levels))
+        self.cost = costs.LEVEL_PAIR * (self.pairs + 2 * self.slot_count) + costs.cholesky(order)
+        self.solve_cost = costs.SPARSE_PRODUCT * sum(len(level.slots) for level in levels)
+        self.solve_cost += costs.DENSE_PRODUCT * order**2 + 5 * costs.ELEMENT * pattern.size
+
+    def factor(self, values: Values) -> LevelFactor:
+        """Factorise a batch of matrices, whose `values` are overwritten."""
+        return LevelFactor(self, values)
+
+
+def elimination_plan(pattern: Pattern, dense: bool = False) -> EliminationPlan | None:
+    """Return a plan, without levels if it is to be `dense`. None if it would fill in too much."""
+    graph, levels = _Graph(pattern), list[Level]()
+    pairs, most = 0.0, _MOST_PAIRS + _PAIRS_PER_PLACE * len(pattern)
     while not dense:
         degree = graph.degrees()
         pivots = graph.cheap_independent_nodes(degree)
         new_pairs = (degree[pivots] * (degree[pivots] + 1) / 2).sum()
         order = int(graph.alive.sum())
-        saving = dense_cost(order) - dense_cost(order - len(pivots))
-        price = _SECONDS_PER_PAIR * new_pairs + _SECONDS_PER_LEVEL
-        if saving - price < _LEAST_SAVING * dense_cost(order):
+        saving = costs.cholesky(order) - costs.cholesky(order - len(pivots))
+        price = costs.LEVEL_PAIR * new_pairs + costs.LEVEL
+        if saving - price < _LEAST_SAVING * costs.cholesky(order):
             break
         if (pairs := pairs + new_pairs) > most:
             return None
-        # Much fill after the first level, as on a large grid, suits a supernodal factor better.
-        most = min(most, pairs + _MOST_LATER_PAIRS + 10 * size)
+        # Much fill after the first level, as on a grid, suits a supernodal factor better.
+        most = min(most, pairs + _MOST_LATER_PAIRS + _PAIRS_PER_PLACE * len(pattern))
         levels.append(graph.eliminate(pivots))
-    tail = np.flatnonzero(graph.alive)
-    rank = np.cumsum(graph.alive) - 1
-    places = [rank[tail] * (len(tail) + 1), rank[graph.high] * len(tail) + rank[graph.low]]
-    tail_slots = np.concatenate([tail, graph.slot])
-    return EliminationPlan(
-        size, graph.slot_count, slots, levels, tail, tail_slots, np.concatenate(places)
-    )
+    return EliminationPlan(pattern, levels, graph)
 
 
 class _Graph:
     """The entries below the diagonal, between nodes that are not yet eliminated."""
 
-    def __init__(self, size: int) -> None:
-        self.alive = np.ones(size + 1, bool)
-        self.slot_count = size + 1
-        self.high = self.low = self.slot = np.empty(0, np.intp)
+    def __init__(self, pattern: Pattern) -> None:
+        nodes, self.slot_count = pattern.size + 1, len(pattern)
+        self.alive, self.slot = np.ones(nodes, bool), np.arange(nodes, len(pattern))
+        self.high, self.low = pattern.row[nodes:], pattern.column[nodes:]
 
     def degrees(self) -> Array:
         nodes = len(self.alive)
@@ -172,7 +158,9 @@ class _Graph:
             return latents
         typical = np.partition(degree[latents], len(latents) // 2)[len(latents) // 2]
         order = len(latents) + 1
-        affordable = (2 * (dense_cost(order) - dense_cost(order - 1)) / _SECONDS_PER_PAIR) ** 0.5
+        affordable = (
+            2 * (costs.cholesky(order) - costs.cholesky(order - 1)) / costs.LEVEL_PAIR
+        ) ** 0.5
         longest = self._longest_run(latents)
         # Taking a large variable whole leaves the others to the tail. Picking the lowest degrees
         # from two crossed factors would instead join the rest of both.
@@ -228,14 +216,6 @@ class _Graph:
         starts = np.searchsorted(latents, np.maximum.accumulate(nearest[latents]), side="right")
         end = np.argmax(np.arange(len(latents)) - starts)
         return latents[starts[end] : end + 1]
-
-
-def pairs_in_rows(pointers: Array) -> tuple[Array, Array]:
-    """Pair each entry of a CSR matrix with itself and with those before it in its row."""
-    first, every = np.repeat(pointers[:-1], np.diff(pointers)), np.arange(pointers[-1])
-    partners = every - first + 1
-    left = np.repeat(every, partners)
-    return left, np.arange(len(left)) - (np.cumsum(partners) - partners - first)[left]
 
 
 def _summing(group: Array, count: int) -> sparse.csr_array:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_lgs.factors.elimination import EliminationPlan
-from pymc_lgs.precision.reduction import Terms
+from pymc_lgs.precision.gram import Terms
 from pymc_lgs.runtime.arrays import EPSILON, Array
 
 _MOST_OPERATIONS = 200_000
@@ -27,6 +27,8 @@ class Program(NamedTuple):
     """Slots ``t, l, r, p``, each for ``M[t] -= M[l] * M[r] / M[p]``."""
     counts: Array
     """The numbers of latents and of slots."""
+    copies: Array
+    """How many identical latents each one stands for."""
     offset: Array
     """A number to add to the log normaliser."""
 
@@ -37,6 +39,7 @@ NO_PROGRAM = Program(
     np.empty((0, 2)),
     np.empty((0, 4), np.int32),
     np.array([0, 1], np.int32),
+    np.empty(0),
     np.array(np.nan),
 )
 """One that always gives NaN."""
@@ -63,10 +66,13 @@ def program(terms: Terms, plan: EliminationPlan) -> Program | None:
         updates.append([tail[i, j], tail[i, k], tail[j, k], np.full(len(i), tail[k, k])])
     return Program(
         np.ascontiguousarray(terms.table.T, np.int32),
-        np.column_stack([plan.slots, terms.monomial]).astype(np.int32),
+        np.column_stack([plan.pattern.find(terms.row, terms.column), terms.monomial]).astype(
+            np.int32
+        ),
         np.column_stack([terms.value, terms.magnitude]),
         np.ascontiguousarray(np.hstack([np.empty((4, 0)), *updates]).T, np.int32),
-        np.array([plan.size, plan.slot_count + order**2], np.int32),
+        np.array([plan.pattern.size, plan.slot_count + order**2], np.int32),
+        np.ones(plan.pattern.size),
         np.array(0.0),
     )
 
@@ -78,6 +84,7 @@ def run(
     numbers: Array,
     updates: Array,
     counts: Array,
+    copies: Array,
     offset: Array,
 ) -> tuple[float, float, Array]:
     """Return the log normaliser, its estimated error and its gradient. Meant for Numba."""
@@ -95,8 +102,8 @@ def run(
     value, adjoint = offset.item() - matrix[size] / 2, np.zeros(slots)
     adjoint[size] = -0.5
     for k in range(size):
-        value += np.log(2 * np.pi / matrix[k]) / 2
-        adjoint[k] = -0.5 / matrix[k]
+        value += copies[k] * np.log(2 * np.pi / matrix[k]) / 2
+        adjoint[k] = -0.5 * copies[k] / matrix[k]
 
     # Every operand of an update is final by then, so the way back needs no record.
     for k in range(len(updates) - 1, -1, -1):

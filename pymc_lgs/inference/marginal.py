@@ -14,7 +14,7 @@ from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import Node, literal, ordered
 from pymc_lgs.inference.draws import Recorder, chunks
-from pymc_lgs.integration.choose import integrator
+from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.problem.parametric import ParametricProblem
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
@@ -80,7 +80,7 @@ class Marginal:
         self._require_solvable(reference)
 
     def _centre(self, coefficients: Array) -> None:
-        self.integrator = integrator(self._problem, coefficients, self.budget.charge)
+        self.integrator = Integrator(self._problem, coefficients, self.budget.charge)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""

@@ -16,7 +16,8 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from pymc_lgs.factors import program
-from pymc_lgs.integration.integrator import TOLERANCE, Integrator
+from pymc_lgs.integration.integrator import Integrator
+from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.runtime.arrays import Array
 
 _INTEGRATORS: WeakValueDictionary[int, Integrator] = WeakValueDictionary()

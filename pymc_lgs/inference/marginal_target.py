@@ -15,7 +15,7 @@ from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference.compiled_density import CompiledDensity
 from pymc_lgs.inference.marginal import Marginal
-from pymc_lgs.integration.integrator import TOLERANCE
+from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.model.coordinates import is_packed_factor
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.walkers import Gradient

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg
 
 from pymc_lgs.precision.columns import monomials_at
-from pymc_lgs.precision.reduction import Terms
+from pymc_lgs.precision.gram import Terms
 from pymc_lgs.problem.parametric import ParametricProblem
 from pymc_lgs.problem.parametric_map import CONSTANT, DenseProduct, Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array, distinct
@@ -27,27 +27,20 @@ class Basis(NamedTuple):
         """Return what to add to a log integral over ``d`` to get that over ``z``."""
         return 0.0 if self.axes is None else float(np.linalg.slogdet(self.axes)[1])
 
-    def restore(self, draws: Array) -> Array:
-        """Map rows of ``d`` to rows of ``z``. `draws` may be overwritten."""
-        if self.axes is not None:
-            draws = draws @ self.axes.T
-        if self.origin is not None:
-            draws += self.origin
-        return draws
-
     def substituted(self, problem: ParametricProblem) -> ParametricProblem:
         """Return the same log density as a function of ``d``."""
         blocks = tuple(
             block._replace(
-                residual=self._form(block.residual),
-                partner=None if block.partner is None else self._form(block.partner),
+                residual=self.substituted_map(block.residual),
+                partner=None if block.partner is None else self.substituted_map(block.partner),
             )
             for block in problem.blocks
         )
-        return replace(problem, blocks=blocks, remainder=self._form(problem.remainder))
+        return replace(problem, blocks=blocks, remainder=self.substituted_map(problem.remainder))
 
-    def _form(self, form: ParametricMap) -> ParametricMap:
-        products = [each._replace(inner=self._form(each.inner)) for each in form.products]
+    def substituted_map(self, form: ParametricMap) -> ParametricMap:
+        """Return the same vector as a function of ``d``."""
+        products = [each._replace(inner=self.substituted_map(each.inner)) for each in form.products]
         is_latent = form.entries.column != CONSTANT
         latent, pieces = form.entries.take(is_latent), [form.entries.take(~is_latent)]
         if self.origin is not None:

@@ -1,238 +1,204 @@
-"""What every route for a `ParametricProblem` offers."""
+"""The integral over the latents at any coefficients, by the fastest method that is accurate there.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+`Cholesky` serves nearly every problem, after a change of basis where that saves digits or makes the
+precision diagonal. Each method estimates its own rounding error, and the doubtful points go to
+`Pointwise`, which climbs the same ladder of factorisations as an exact posterior.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_lgs.factors.program import Program
-from pymc_lgs.integration.basis import Basis
-from pymc_lgs.runtime import blas, chunks
+from pymc_lgs.integration.basis import Basis, diagonalised
+from pymc_lgs.integration.cholesky import Cholesky
+from pymc_lgs.integration.exchangeable import Exchangeable
+from pymc_lgs.integration.method import TOLERANCE, Method
+from pymc_lgs.integration.pointwise import Pointwise
+from pymc_lgs.integration.woodbury import Woodbury
+from pymc_lgs.precision.gram import gram, terms_of
+from pymc_lgs.precision.parametric import Precision
+from pymc_lgs.precision.reduction import longest_row, sort_blocks
+from pymc_lgs.precision.rows import Rows
+from pymc_lgs.problem.parametric import ParametricProblem, forms_of
+from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 
-TOLERANCE = 3e-6
-"""The largest estimated rounding error in a log normaliser that a fast route returns."""
+_COMFORTABLE = TOLERANCE / 100
+_LONGEST_ROW = 2500
+_MOST_DIRECT_FLOATS = 3e7
+_CHEAP_SECONDS = 1e-4
+_DIAGONALISED_SIZES = range(8, 1500)
+_MOST_WHITENED_COLUMNS = 1500
+_MOST_WHITENED_FLOATS = 1e8
 
-# The same estimate bounds a draw's error in sds. A million draws could not reveal this mean error.
-_MEAN_DRAW_ERROR, _WORST_DRAW_ERROR = 3e-4, 0.1
-_SECONDS_PER_NORMAL = 1e-8
+
+class _Candidate(NamedTuple):
+    method: Method
+    basis: Basis
+    error: float
+    """The estimated rounding error at the reference."""
 
 
-class Integrator(ABC):
-    """Integrates the latents out of a `ParametricProblem`, and draws them, for any coefficients.
+class Integrator:
+    """Integrates the latents out of a problem, and draws them, for rows of coefficients.
 
     Where the problem is not finite or not positive definite, results are NaN. That case neither
     raises nor warns.
 
+    Parameters
+    ----------
+    problem : ParametricProblem
+        The problem.
+    reference : ndarray
+        Typical coefficients, such as those at the posterior mode. They affect only the speed.
+    charge : callable
+        As in `Pointwise`.
+    outputs : sequence of ParametricMap
+        Affine functions of the latents, for `moments`.
+
     Attributes
     ----------
-    cost : float
-        Roughly the seconds per row of a large call to `log_normalizer`. It is estimated from the
-        structure, so it is the same on every run.
-    gradient_cost : float
-        Likewise for `gradient`.
+    fast : Method
+        What each row is tried with first.
+    cost, gradient_cost, draw_cost : float
+        Roughly the seconds for each row of a long batch. They follow from the structure.
     method : str
-        The route, in words.
+        What is usually done, in words.
     ill_conditioned : bool
-        Whether rounding, and not size, keeps the reference from a fast route. Costs may then be
+        Whether rounding, and not size, keeps the reference from a fast method. Costs may then be
         far lower elsewhere.
     """
 
-    cost: float
-    gradient_cost: float
-    method: str
-    ill_conditioned = False
-
-    @property
-    def draw_cost(self) -> float:
-        """Roughly the seconds for one draw at new coefficients."""
-        return self.cost
-
-    @abstractmethod
-    def log_normalizer(self, coefficients: Array) -> Array:
-        """Return the log of the integral over ``z`` for each row of `coefficients`."""
-
-    def estimate(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return quick log normalisers, and the rounding error that each may have."""
-        return self.log_normalizer(coefficients), np.zeros(len(coefficients))
-
-    def program(self) -> Program | None:
-        """Return `gradient` in a form for compiled code, if it is small enough for that to pay."""
-        return None
-
-    @abstractmethod
-    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
-        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``, one draw a row."""
-
-    @abstractmethod
-    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return the log normaliser and its gradient for each row of `coefficients`.
-
-        A gradient's element 0, for the coefficient that is always 1, is 0.
-        """
-
-
-class Chunk(NamedTuple):
-    """The Gaussians of several points."""
-
-    log_normalizer: Array
-    error: Array
-    """An estimate of the rounding error in each log normaliser. NaN if there is none."""
-    draw: Callable[[Array, np.random.Generator], Array]
-    """Takes sorted numbers of points, and returns a draw for each as a row."""
-
-
-class FastRoute(Integrator):
-    """A route whose results are also NaN wherever rounding might have spoilt them.
-
-    Attributes
-    ----------
-    size : int
-        The number of latents.
-    floats : int
-        The size, per point, of the largest array that `solve` makes.
-    fewest : int
-        The fewest points that make an efficient chunk.
-    """
-
-    size: int
-    floats: int
-    fewest: int
-
-    @abstractmethod
-    def solve(self, coefficients: Array) -> Chunk:
-        """Solve the problem for each row of `coefficients`."""
-
-    @abstractmethod
-    def differentiate(self, coefficients: Array) -> tuple[Array, Array, Array]:
-        """Return the log normaliser, its estimated error and its gradient for each row."""
-
-    def log_normalizer(self, coefficients: Array) -> Array:
-        """Return the log of the integral over ``z`` for each row of `coefficients`."""
-        values, errors = self.estimate(coefficients)
-        return np.where(_trusted(values, errors), values, np.nan)
-
-    def estimate(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return the log normalisers, trusted or not, and their estimated errors."""
-        values, errors = np.empty((2, len(coefficients)))
-
-        def work(rows: slice) -> None:
-            values[rows], errors[rows], _ = self.solve(coefficients[rows])
-
-        jobs = chunks.slices(len(values), self.floats, self.fewest)
-        chunks.run(work, jobs, self.cost * len(values))
-        return values, errors
-
-    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
-        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
-        result = np.empty((repeats.sum(), self.size))
-        used = np.flatnonzero(repeats)
-        starts = np.cumsum(repeats[used]) - repeats[used]
-        errors = np.empty(len(used))
-
-        def work(rows: slice, rng: np.random.Generator) -> None:
-            values, error, draw = self.solve(coefficients[used[rows]])
-            which = np.repeat(np.arange(len(values)), repeats[used[rows]])
-            out = result[starts[rows.start] :][: len(which)]
-            for part in chunks.slices(len(which), self.size, 64):
-                out[part] = draw(which[part], rng)
-            errors[rows] = np.where(_trusted(values, error, _WORST_DRAW_ERROR), error, np.inf)
-
-        jobs = chunks.slices(len(used), self.floats, self.fewest)
-        seconds = self.cost * len(used) + _SECONDS_PER_NORMAL * result.size
-        chunks.run_random(work, jobs, seconds, rng)
-        each = errors.repeat(repeats[used])
-        if not each.max(initial=0) < _MEAN_DRAW_ERROR:
-            # The few draws far down the tail of a scale would each take the exact solver long.
-            ranked = np.sort(each)
-            limit = ranked[ranked.cumsum() >= _MEAN_DRAW_ERROR * np.arange(1, len(each) + 1)]
-            result[each >= limit.min(initial=np.inf)] = np.nan
-        return result
-
-    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return the log normaliser and its gradient for each row of `coefficients`."""
-        values, gradients = np.empty(len(coefficients)), np.empty(coefficients.shape)
-
-        def work(rows: slice) -> None:
-            found, errors, gradients[rows] = self.differentiate(coefficients[rows])
-            values[rows] = np.where(_trusted(found, errors), found, np.nan)
-
-        jobs = chunks.slices(len(values), self.floats, self.fewest)
-        if len(jobs) > 1:
-            chunks.run(work, jobs, self.gradient_cost * len(values))
-        else:
-            with np.errstate(all="ignore"), blas.threads_for(self.floats**1.5):
-                work(jobs[0])
-        gradients[:, 0] = 0.0
-        return values, gradients
-
-    def error(self, coefficients: Array) -> float:
-        """Estimate the rounding error at one point. It is infinite if there is no solution."""
-        values, error, _ = self.solve(coefficients[None])
-        return float(error[0]) if np.isfinite(values + error).all() else np.inf
-
-
-def _trusted(values: Array, error: Array, tolerance: float = TOLERANCE) -> Array:
-    return np.isfinite(values) & (error < tolerance)
-
-
-class WithFallback(Integrator):
-    """Asks `fast`, which works in `basis`, and asks `exact` wherever the answer is NaN."""
-
     def __init__(
-        self, fast: Integrator, basis: Basis, exact: Integrator, ill_conditioned: bool
+        self,
+        problem: ParametricProblem,
+        reference: Array,
+        charge: Callable[[float], None] = lambda seconds: None,
+        outputs: Sequence[ParametricMap] = (),
     ) -> None:
-        self.fast, self._basis, self._exact, self.ill_conditioned = (
-            fast,
-            basis,
-            exact,
-            ill_conditioned,
-        )
-        self._log_jacobian, usual = basis.log_jacobian(), exact if ill_conditioned else fast
-        self.cost, self.gradient_cost, self.method = usual.cost, usual.gradient_cost, usual.method
-
-    @property
-    def draw_cost(self) -> float:
-        """Roughly the seconds for one draw at new coefficients."""
-        return self.cost if self.ill_conditioned else self.fast.draw_cost
-
-    def log_normalizer(self, coefficients: Array) -> Array:
-        """Return the log of the integral over ``z`` for each row of `coefficients`."""
-        result = self.fast.log_normalizer(coefficients) + self._log_jacobian
-        if (declined := np.isnan(result)).any():
-            result[declined] = self._exact.log_normalizer(coefficients[declined])
-        return result
+        self._exact, reference = Pointwise(problem, charge), np.array(reference, float)
+        with np.errstate(all="ignore"), blas.single_threaded():
+            best = _candidate(problem, outputs, Basis(), reference)
+            best = best or _Candidate(self._exact, Basis(), 0.0)
+            for basis in (
+                _bases(problem, self._exact, reference) if best.error > _COMFORTABLE else ()
+            ):
+                moved = [basis.substituted_map(form) for form in outputs]
+                other = _candidate(basis.substituted(problem), moved, basis, reference)
+                if other is not None and other.error < best.error / 10:
+                    best = other
+                if best.error < _COMFORTABLE:
+                    break
+        self.fast, self._basis, self._log_jacobian = *best[:2], best.basis.log_jacobian()
+        self.ill_conditioned = best.error > TOLERANCE
+        usual = self._exact if self.ill_conditioned else self.fast
+        self.cost, self.gradient_cost = usual.cost, usual.gradient_cost
+        self.draw_cost, self.method = usual.draw_cost, usual.name
 
     def estimate(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return what the fast route alone gives, and its estimated errors."""
+        """Return the log normalisers that the fast method alone gives, and their errors."""
         values, errors = self.fast.estimate(coefficients)
         return values + self._log_jacobian, errors
+
+    def log_normalizer(self, coefficients: Array) -> Array:
+        """Return the log of the integral over ``z`` for each row."""
+        values = self.fast.log_normalizer(coefficients) + self._log_jacobian
+        if (declined := self._declined(values)).any():
+            values[declined] = self._exact.log_normalizer(coefficients[declined])
+        return values
+
+    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
+        """Return the log normaliser and its gradient for each row; coefficient 0 has none."""
+        values, gradients = self.fast.gradient(coefficients)
+        values += self._log_jacobian
+        if (declined := self._declined(values)).any():
+            values[declined], gradients[declined] = self._exact.gradient(coefficients[declined])
+        return values, gradients
 
     def program(self) -> Program | None:
         """Return `gradient` in a form for compiled code, if it is small enough for that to pay."""
         found = self.fast.program()
         return found and found._replace(offset=np.array(self._log_jacobian))
 
-    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
-        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
-        draws = self._basis.restore(self.fast.draw(coefficients, repeats, rng))
-        return redraw_missing(draws, self._exact, coefficients, repeats, rng)
+    def draw(
+        self,
+        coefficients: Array,
+        repeats: Array,
+        rng: np.random.Generator,
+        wanted: Array | None = None,
+    ) -> Array:
+        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``, one draw a row.
 
-    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return the log normaliser and its gradient for each row of `coefficients`."""
-        values, gradients = self.fast.gradient(coefficients)
-        values += self._log_jacobian
-        if (declined := np.isnan(values)).any():
-            values[declined], gradients[declined] = self._exact.gradient(coefficients[declined])
-        return values, gradients
+        `wanted` lists, in order, the only positions in ``z`` to return.
+        """
+        size, (origin, axes) = self.fast.size, self._basis
+        if not (size if wanted is None else len(wanted)):
+            return np.empty((repeats.sum(), 0))
+        chosen = slice(None) if wanted is None or len(wanted) == size else wanted
+        if axes is None:
+            draws = self.fast.draw(coefficients, repeats, rng, chosen)
+        else:
+            draws = self.fast.draw(coefficients, repeats, rng, slice(None)) @ axes[chosen].T
+        if origin is not None:
+            draws += origin[chosen]
+        if self.fast is not self._exact:
+            self._exact.redraw_missing(draws, coefficients, repeats, rng, chosen)
+        return draws
+
+    def _declined(self, values: Array) -> Array:
+        return np.isnan(values) & (self.fast is not self._exact)
 
 
-def redraw_missing(
-    draws: Array, route: Integrator, coefficients: Array, repeats: Array, rng: np.random.Generator
-) -> Array:
-    """Replace the rows of `draws` that are NaN by draws from `route`, in place."""
-    if (missing := np.isnan(draws[:, 0])).any():
-        point = np.repeat(np.arange(len(repeats)), repeats)[missing]
-        draws[missing] = route.draw(coefficients, np.bincount(point, minlength=len(repeats)), rng)
-    return draws
+def _candidate(
+    problem: ParametricProblem, outputs: Sequence[ParametricMap], basis: Basis, reference: Array
+) -> _Candidate | None:
+    """Return the fastest method for a problem that is already in `basis`, if any fits."""
+    size, (summed, weighted, direct) = problem.size, sort_blocks(problem)
+    # The other methods rely on the terms being all there is, and read no moments.
+    plain = not (weighted or direct or outputs)
+    wide = Woodbury.of(summed, size) if plain else None
+    if wide is not None and (error := wide.error(reference)) < np.inf:
+        return _Candidate(wide, basis, error)
+    dense_floats = size * sum(block.residual.rows for block in direct)
+    longest = max(map(longest_row, summed + weighted), default=0)
+    if not summed or dense_floats > _MOST_DIRECT_FLOATS or longest > _LONGEST_ROW:
+        return None
+
+    grams = [gram(block, size) for block in summed]
+    terms, rows = terms_of(grams, size), [Rows(form, size) for form in outputs]
+    method: Cholesky | Exchangeable | None = Exchangeable.of(terms, size) if plain else None
+    if method is not None:
+        return _Candidate(method, basis, method.error(reference))
+    precision = Precision(size, terms, weighted, direct, [each.places for each in rows])
+    if (method := Cholesky.of(precision, rows)) is None:
+        return None
+    dense = plain and size in _DIAGONALISED_SIZES and method.is_mostly_dense
+    if dense and (found := diagonalised(terms, size, reference)):
+        simpler, axes = Cholesky.of(Precision(size, found[0])), found[1]
+        # If much stays dense, drawing near the reference is the greater saving.
+        if simpler and simpler.plan.cost < max(method.plan.cost / 20, _CHEAP_SECONDS):
+            simpler.name = "simultaneous diagonalisation"
+            return _Candidate(simpler, basis.then(axes), simpler.error(reference))
+    if (error := method.error(reference)) < TOLERANCE and plain:
+        method.draw_near(reference, grams)
+    return _Candidate(method, basis, error)
+
+
+def _bases(problem: ParametricProblem, exact: Pointwise, reference: Array) -> Iterator[Basis]:
+    """Yield the bases that centre the reference's Gaussian, and that also whiten it."""
+    if not problem.size or (factor := exact.solution(reference)) is None:
+        return
+    yield Basis(factor.mean)
+    forms = [form for block in problem.blocks for form in forms_of(block)]
+    columns = problem.size * len(set().union(*map(_coefficients_in, forms)))
+    rows = sum(form.rows for form in forms)
+    if columns <= _MOST_WHITENED_COLUMNS and rows * columns <= _MOST_WHITENED_FLOATS:
+        yield Basis(factor.mean, factor.colour(np.eye(problem.size)))
+
+
+def _coefficients_in(form: ParametricMap) -> set[int]:
+    own = set(np.unique(form.entries.coefficient_ids()).tolist())
+    return own.union(*(_coefficients_in(product.inner) for product in form.products))

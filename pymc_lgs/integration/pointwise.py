@@ -1,4 +1,4 @@
-"""The route that gives each point to the guarded exact solver."""
+"""Integrate by solving the fixed problem at each point, as for an exact posterior."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,16 +7,17 @@ from scipy import sparse
 
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.factors.base import Factor
+from pymc_lgs.factors.batch import Stack
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.factors.extended import ExtendedFactor
-from pymc_lgs.integration.gradient import (
+from pymc_lgs.integration.method import Method
+from pymc_lgs.problem.dense_map import (
+    DenseMap,
     add_block_gradient,
     add_entry_gradient,
     add_weight_gradient,
     pull_back,
 )
-from pymc_lgs.integration.integrator import Integrator
-from pymc_lgs.problem.dense_map import DenseMap
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.problem.parametric import (
     ParametricBlock,
@@ -26,31 +27,34 @@ from pymc_lgs.problem.parametric import (
     rows_with_products,
 )
 from pymc_lgs.problem.parametric_map import CONSTANT
+from pymc_lgs.runtime import chunks, costs
 from pymc_lgs.runtime.arrays import Array
 
 _DENSE_FLOATS = 2**22
-_SECONDS_PER_SOLUTION, _SECONDS_PER_RETRY = 2e-4, 8e-4
-_SLOWDOWN_IN_PAIRS = 70  # of double-double arithmetic, measured on walks and grouped rows
 
 
-class Pointwise(Integrator):
-    """Solves ``problem.at(c)`` afresh for every ``c``: the slowest route, and the most accurate.
+class Pointwise(Method):
+    """Solves ``problem.at(c)`` afresh for every ``c``: the slowest method, and the most accurate.
 
     `charge` is told roughly the seconds that each solution took, and may raise to stop the work.
     """
 
-    method = "the exact solver at each point"
+    floats = chunks.CACHED_FLOATS
+    name = "the exact solver at each point"
 
     def __init__(
         self, problem: ParametricProblem, charge: Callable[[float], None] = lambda seconds: None
     ) -> None:
-        self._problem, self._charge = problem, charge
+        self._problem, self._charge, self.size = problem, charge, problem.size
         forms = [form for block in problem.blocks for form in forms_of(block)]
         shapes = [product.matrix.shape for form in forms for product in form.products]
         self.cost = (
-            _SECONDS_PER_SOLUTION
-            + 2e-7 * sum(len(form.entries.row) for form in forms)
-            + sum(rows * columns * (1e-8 + 5e-11 * min(rows, columns)) for rows, columns in shapes)
+            costs.SOLVE
+            + costs.SOLVED_ENTRY * sum(len(form.entries.row) for form in forms)
+            + sum(
+                rows * columns * (10 * costs.ELEMENT + 2 * costs.DENSE_PRODUCT * min(rows, columns))
+                for rows, columns in shapes
+            )
         )
         self.gradient_cost = 5 * self.cost
 
@@ -66,28 +70,18 @@ class Pointwise(Integrator):
         except UnidentifiedError:
             solution = None
         extended = solution is None or solution.method == ExtendedFactor.method
-        slowdown = _SLOWDOWN_IN_PAIRS if extended else 1
-        self._charge(_SECONDS_PER_RETRY + slowdown * (self.cost - _SECONDS_PER_SOLUTION))
+        slowdown = costs.DOUBLE_DOUBLE_SLOWDOWN if extended else 1
+        self._charge(costs.RETRY + slowdown * (self.cost - costs.SOLVE))
         return solution if solution and np.isfinite(solution.log_normalizer) else None
 
-    def log_normalizer(self, coefficients: Array) -> Array:
-        """Return the log of the integral over ``z`` for each row of `coefficients`."""
-        solutions = map(self.solution, coefficients)
-        return np.array([np.nan if each is None else each.log_normalizer for each in solutions])
+    def factor(self, coefficients: Array) -> Stack:
+        """Return the Gaussians of a chunk of rows."""
+        return Stack([self.solution(point) for point in coefficients], self.size)
 
-    def draw(self, coefficients: Array, repeats: Array, rng: np.random.Generator) -> Array:
-        """Return ``repeats[b]`` independent draws of ``z`` for each row ``b``."""
-        draws = np.full((repeats.sum(), self._problem.size), np.nan)
-        for point, out in zip(coefficients, np.split(draws, np.cumsum(repeats))):
-            if len(out) and (solution := self.solution(point)) is not None:
-                noise = rng.standard_normal((self._problem.size, len(out)))
-                out[:] = solution.colour(noise).T + solution.mean
-        return draws
-
-    def gradient(self, coefficients: Array) -> tuple[Array, Array]:
-        """Return the log normaliser and its gradient for each row of `coefficients`."""
+    def differentiate(self, coefficients: Array) -> tuple[Array, Array, Array]:
+        """Return the log normaliser, its estimated error and its gradient for a chunk of rows."""
         values, gradients = zip(*map(self._gradient_at, coefficients))
-        return np.array(values), np.array(gradients)
+        return np.array(values), np.zeros(len(values)), np.array(gradients)
 
     def _gradient_at(self, coefficients: Array) -> tuple[float, Array]:
         solution = self.solution(coefficients)
@@ -114,7 +108,6 @@ class Pointwise(Integrator):
                     add_block_gradient(
                         gradient, piece, coefficients, matrices, times_covariance, mean
                     )
-        gradient[0] = 0.0
         return solution.log_normalizer, gradient
 
 

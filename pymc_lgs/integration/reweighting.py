@@ -59,13 +59,11 @@ class Reweighting(NamedTuple):
         return (amplitudes[self.ratio[0]] / amplitudes[self.ratio[1]]) ** 2 + 0 * amplitudes.sum(0)
 
 
-def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweighting | None:
-    """Find a `Reweighting` over latents in the order `position`, or None if there is none."""
-    size, start = len(position), 0
-    columns, tables, pairs = [], [], []
-    for gram in grams:
-        left, right, coefficient, i, j, value, sign, _ = gram
-        latent = (left.column[i] < size) & (right.column[j] < size)
+def reweighting(grams: list[Gram], size: int, reference: Array) -> Reweighting | None:
+    """Find a `Reweighting`, or None if there is none."""
+    columns, tables, pairs, start = [], [], [], 0
+    for left, coefficient, i, j, value, sign, _ in grams:
+        latent = left.column[i] < size
         if not latent.any():
             continue
         # A Potential such as ``-0.5 / sd**2 * squares`` has a negative coefficient and weight.
@@ -74,7 +72,7 @@ def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweigh
         own = left.column < size
         number = np.cumsum(own) - 1 + start
         pairs.append((number[i[latent]], number[j[latent]], sign * value[latent]))
-        columns.append(position[left.column[own]])
+        columns.append(left.column[own])
         tables.append(np.vstack([np.full(len(own), coefficient), left.factors])[:, own])
         start += int(own.sum())
     i, j, value = map(np.concatenate, zip(*pairs))
@@ -106,7 +104,7 @@ def reweighting(grams: list[Gram], position: Array, reference: Array) -> Reweigh
         ratio = np.array([amplitude, scale[column]]) * varies
         example, weight = distinct(ratio)
         if np.array_equal(weight[i], weight[j]):
-            value = value * at_reference[amplitude[i]] * at_reference[amplitude[j]] / 2
+            value = value * at_reference[amplitude[i]] * at_reference[amplitude[j]] / (1 + (i == j))
             places = (np.concatenate([i, j]), column[np.concatenate([j, i])])
             rows = sparse.csr_array((np.tile(value, 2), places), (start, size))[varies]
             by_latent = sparse.eye_array(size, format="csr")[:, column[varies]]

@@ -1,40 +1,29 @@
-"""The route for many independent latents seen through few rows, in the space of those rows."""
+"""Integrate many independent latents that are seen through few rows, in the space of those rows.
 
-from typing import NamedTuple, Self
+This gains GAIN on the benchmark row "regression, 100 x 5,000".
+"""
+
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from pymc_lgs.factors.elimination import dense_cost
+from pymc_lgs.factors.batch import Batch, rounding_error, with_constant
 from pymc_lgs.factors.levels import cholesky
-from pymc_lgs.integration.integrator import Chunk, FastRoute
-from pymc_lgs.precision.assembly import Assembly, rounding_error
-from pymc_lgs.precision.columns import ExpandedColumns, Products, expand, monomials_at
-from pymc_lgs.precision.gram import dense_matrix, gram
-from pymc_lgs.precision.reduction import Terms, longest_row, terms_of
+from pymc_lgs.integration.method import Method
+from pymc_lgs.precision.columns import ExpandedColumns, Monomials, expand, monomials_at
+from pymc_lgs.precision.gram import Terms, gram, terms_of
+from pymc_lgs.precision.parametric import Precision
+from pymc_lgs.precision.reduction import longest_row
 from pymc_lgs.problem.parametric import ParametricBlock, block_rows, rows_with_products
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, distinct
 
 _SHORTEST_ROW = 100
 _MOST_GROUPS = 32
 
 
-class _Conditioned(NamedTuple):
-    """A chunk of points. The batch is the first axis."""
-
-    scale: Array
-    """The product of coefficients by which each latent enters the rows."""
-    variance: Array
-    mean: Array
-    """The prior's."""
-    inverse: Array
-    """The inverse of the rows' covariance."""
-    residual: Array
-    """The rows' posterior mean."""
-    log_normalizer: Array
-    error: Array
-
-
-class Woodbury(FastRoute):
+class Woodbury(Method):
     """Woodbury's identity.
 
     Parameters
@@ -44,20 +33,19 @@ class Woodbury(FastRoute):
     prior : Terms
         The rest of the problem, in which no two latents meet.
     rows : ExpandedColumns
-        The residuals that join the latents, with at most one extended column for each latent.
+        The residuals that join the latents, with at most one expanded column for each latent.
     weights : float or ndarray
         Their weights, which are constant and not negative.
     """
 
-    method = "Woodbury's identity"
+    name = "Woodbury's identity"
 
     def __init__(
         self, size: int, prior: Terms, rows: ExpandedColumns, weights: float | Array
     ) -> None:
         self.size = size
-        slots = np.where(prior.row == prior.column, prior.row, size + 1 + prior.column)
-        self._prior = Assembly(prior, slots, 2 * size + 1, size + 1)
-        matrix = dense_matrix(rows) * np.sqrt(np.reshape(weights, (-1, 1)))
+        self._prior = Precision(size, prior, covering=[(np.full(size, size), np.arange(size))])
+        matrix = rows.arrays()[0] * np.sqrt(np.reshape(weights, (-1, 1)))
         example, factor = distinct(rows.factors)
         self._table, latent = rows.factors[:, example], rows.column < size
         self._design = np.zeros((size, len(matrix)))
@@ -65,18 +53,18 @@ class Woodbury(FastRoute):
         self._factor = np.zeros(size, np.intp)
         self._factor[rows.column[latent]] = factor[latent]
         self._offsets, self._offset_factor = matrix.T[~latent], factor[~latent]
-        columns = np.concatenate([self._factor, self._offset_factor])
-        self._columns = Products(self._table[:, columns])
+        self._columns = Monomials(self._table[:, np.append(self._factor, self._offset_factor)])
         self._groups = self._grouped(prior)
         order = len(matrix)
-        summing = size * order * (1e-9 + 2e-11 * order) if self._groups is None else 0
-        self.cost = 2e-8 * size + 4 * dense_cost(order) + summing
-        self.gradient_cost = self.cost + size * order * (1e-9 + 4e-11 * order)
+        summing = self._design.size * (costs.ELEMENT + costs.DENSE_PRODUCT * order)
+        self.cost = 20 * costs.ELEMENT * size + 4 * costs.cholesky(order)
+        self.cost += summing if self._groups is None else 0
+        self.gradient_cost = self.cost + 1.3 * summing
         self.floats, self.fewest = max(size, order**2), 8
 
     @classmethod
     def of(cls, blocks: list[ParametricBlock], size: int) -> Self | None:
-        """Return the route for the sum of `blocks`, or None if that lacks the structure."""
+        """Return the method for the sum of `blocks`, or None if that lacks the structure."""
         long = [block for block in blocks if size > _SHORTEST_ROW and longest_row(block) > size / 2]
         if len(long) != 1:
             return None
@@ -87,47 +75,45 @@ class Woodbury(FastRoute):
             return None
         rest = [each for each in blocks if each is not block]
         rest += [] if dense.all() else [block_rows(block, ~dense)]
-        rows = expand(data.residual, size)
+        rows = expand([data.residual], size)
         if max(map(longest_row, rest), default=2) > 1 or np.bincount(rows.column)[:size].max() > 1:
             return None
-        prior = terms_of([gram(each, size) for each in rest])
+        prior = terms_of([gram(each, size) for each in rest], size)
         if ((prior.row != prior.column) & (prior.row < size)).any():
             return None
         return cls(size, prior, rows, data.weights)
 
-    def solve(self, coefficients: Array) -> Chunk:
-        """Solve the problem for each row of `coefficients`."""
-        state = self._state(coefficients)
-
-        def draw(which: Array, rng: np.random.Generator) -> Array:
-            # Matheron's rule: correct a draw from the prior by a simulated residual.
-            scale, variance = state.scale[which], state.variance[which]
-            draws = np.sqrt(variance) * rng.standard_normal(variance.shape)
-            simulated = (scale * draws) @ self._design
-            simulated += rng.standard_normal(simulated.shape)
-            residual = (state.inverse[which] @ simulated[:, :, None])[:, :, 0]
-            draws -= scale * variance * ((residual + state.residual[which]) @ self._design.T)
-            return draws + state.mean[which]
-
-        return Chunk(state.log_normalizer, state.error, draw)
+    def factor(self, coefficients: Array) -> "WoodburyFactor":
+        """Return the Gaussians of a chunk of rows."""
+        size, order = self._design.shape
+        entries, magnitudes, *_ = self._prior.values(coefficients.T)
+        entries = np.ascontiguousarray(entries.T)
+        variance, border = 1 / entries[:, :size], entries[:, size + 1 :]
+        mean = -border * variance
+        factors = monomials_at(self._table, coefficients.T).T
+        scale = factors.take(self._factor, axis=1)
+        if self._groups is None:
+            roots = (self._design * each[:, None] for each in scale * np.sqrt(variance))
+            kernel = np.array([root.T @ root for root in roots])
+        else:
+            example, sums = self._groups
+            shares = scale[:, example] ** 2 * variance[:, example]
+            kernel = (shares @ sums).reshape(-1, order, order)
+        offset = factors[:, self._offset_factor] @ self._offsets
+        factor = WoodburyFactor(mean, variance, scale, self._design, offset, kernel)
+        factor.peak -= (entries[:, size] + np.einsum("bi,bi->b", border, mean)) / 2
+        factor.error += rounding_error(magnitudes, with_constant((mean**2 + variance).T, 1.0))
+        return factor
 
     def differentiate(self, coefficients: Array) -> tuple[Array, Array, Array]:
-        """Return the log normaliser, its estimated error and its gradient for each row."""
-        state = self._state(coefficients)
-        reach = state.scale * state.variance
-        leverage = np.array(
-            [np.einsum("ij,ij->i", self._design @ each, self._design) for each in state.inverse]
-        )
-        alignment = state.residual @ self._design.T
-        mean = state.mean - reach * alignment
-        squares = state.variance - reach**2 * leverage + mean**2
-        moments = np.vstack([squares.T, np.ones(len(mean)), mean.T])
-        each = np.vstack(
-            [(mean * alignment + reach * leverage).T, self._offsets @ state.residual.T]
-        )
-        gradients = self._prior.gradient(coefficients.T, moments)
+        """Return the log normaliser, its estimated error and its gradient for a chunk of rows."""
+        factor = self.factor(coefficients)
+        squares = with_constant(factor.inverse_diagonal + factor.mean**2, 1.0)
+        gradients = self._prior.gradient(coefficients.T, np.vstack([squares, factor.mean]))
+        slopes = factor.mean.T * factor.alignment + factor.reach * factor.leverage
+        each = np.vstack([slopes.T, self._offsets @ factor.residual.T])
         gradients -= self._columns.pull_back(coefficients.T, each)
-        return state.log_normalizer, state.error, gradients.T
+        return factor.log_normalizer, factor.error, gradients.T
 
     def _grouped(self, prior: Terms) -> tuple[Array, Array] | None:
         """Sum the latents whose variances keep fixed ratios, if they fall into a few groups.
@@ -146,37 +132,99 @@ class Woodbury(FastRoute):
         members = (group == each for each in range(len(example)))
         return example, np.array([(self._design[m].T @ relative[m]).ravel() for m in members])
 
-    def _state(self, coefficients: Array) -> _Conditioned:
-        size, order = self._design.shape
-        values, magnitudes = self._prior.at(coefficients.T)
-        values = np.ascontiguousarray(values.T)
-        variance, border = 1 / values[:, :size], values[:, size + 1 :]
-        mean = -border * variance
-        factors = monomials_at(self._table, coefficients.T).T
-        scale = factors.take(self._factor, axis=1)
-        if self._groups is None:
-            roots = (self._design * each[:, None] for each in scale * np.sqrt(variance))
-            covariance = np.array([root.T @ root for root in roots])
-        else:
-            example, sums = self._groups
-            shares = scale[:, example] ** 2 * variance[:, example]
-            covariance = (shares @ sums).reshape(-1, order, order)
-        diagonal = np.einsum("bii->bi", covariance)
-        diagonal += 1.0
-        pivots = np.einsum("bii->bi", cholesky(covariance))
-        covariance[~np.isfinite(pivots).all(axis=1)] = np.eye(order)
-        inverse = np.linalg.inv(covariance)
-        offset = (scale * mean) @ self._design + factors[:, self._offset_factor] @ self._offsets
-        residual = (inverse @ offset[:, :, None])[:, :, 0]
 
-        log_normalizer = (
-            size * np.log(2 * np.pi)
-            + np.log(variance).sum(axis=1)
-            - 2 * np.log(pivots).sum(axis=1)
-            - values[:, size]
-            - np.einsum("bi,bi->b", border, mean)
-            - np.einsum("bi,bi->b", offset, residual)
-        ) / 2
-        error = rounding_error(diagonal.T, (np.einsum("bii->bi", inverse) + residual**2).T)
-        error += rounding_error(magnitudes, np.vstack([(mean**2 + variance).T, np.ones(len(mean))]))
-        return _Conditioned(scale, variance, mean, inverse, residual, log_normalizer, error)
+class WoodburyFactor(Batch):
+    """Independent latents with the residuals ``(scale * z) @ design + offset``, of unit weight.
+
+    `mean` and `variance` are the prior's, and `kernel` the residuals' covariance under it. Each
+    argument but `design`, and each attribute that `Factor` lacks, has the batch as its first axis.
+
+    Attributes
+    ----------
+    reach : ndarray
+        Times `design`, the prior covariance of the latents with the residuals.
+    residual : ndarray
+        The residuals' posterior mean.
+    """
+
+    method = Woodbury.name
+
+    def __init__(
+        self,
+        mean: Array,
+        variance: Array,
+        scale: Array,
+        design: Array,
+        offset: Array,
+        kernel: Array,
+    ) -> None:
+        self.size, self._design, self.reach = len(design), design, scale * variance
+        self._prior_mean, self._variance, self._scale = mean, variance, scale
+        diagonal = np.einsum("bii->bi", kernel)
+        diagonal += 1.0
+        self._root = cholesky(kernel)
+        pivots = np.einsum("bii->bi", self._root)
+        self.log_determinant = 2 * np.log(pivots).sum(axis=1) - np.log(variance).sum(axis=1)
+        failed = ~np.isfinite(pivots).all(axis=1)
+        kernel[failed] = self._root[failed] = np.eye(design.shape[1])
+        self._inverse = np.linalg.inv(kernel)
+        offset = offset + (scale * mean) @ design
+        self.residual = _times(self._inverse, offset)
+        self.peak = -np.einsum("bi,bi->b", offset, self.residual) / 2
+        squares = np.einsum("bii->bi", self._inverse) + self.residual**2
+        self.error = rounding_error(diagonal.T, squares.T)
+
+    @cached_property
+    def alignment(self) -> Array:
+        """The product of each latent's column of the design with `residual`."""
+        return self.residual @ self._design.T
+
+    @cached_property
+    def leverage(self) -> Array:
+        """The squared length of each latent's column, in the metric of the rows' covariance."""
+        design = self._design
+        return np.array([np.einsum("ij,ij->i", design @ each, design) for each in self._inverse])
+
+    @cached_property
+    def mean(self) -> Array:
+        """The mean of ``z``."""
+        return (self._prior_mean - self.reach * self.alignment).T
+
+    @cached_property
+    def inverse_diagonal(self) -> Array:
+        """The variance of each latent."""
+        return (self._variance - self.reach**2 * self.leverage).T
+
+    def inverse_entries(self, row: Array, column: Array) -> Array:
+        """Return entries of the covariance."""
+        shared = np.einsum("bkj,kj->bk", self._design[row] @ self._inverse, self._design[column])
+        shared *= self.reach[:, row] * self.reach[:, column]
+        return (self._variance[:, row] * (row == column) - shared).T
+
+    def draw(self, which: Array, rng: np.random.Generator, wanted: Array | slice) -> Array:
+        """Correct draws from the prior by simulated residuals, which is Matheron's rule."""
+        draws = np.sqrt(self._variance[which]) * rng.standard_normal((len(which), self.size))
+        simulated = (self._scale[which] * draws) @ self._design
+        simulated += rng.standard_normal(simulated.shape)
+        residual = _times(self._inverse[which], simulated) + self.residual[which]
+        draws += self._prior_mean[which]
+        return draws[:, wanted] - self.reach[which][:, wanted] * (residual @ self._design[wanted].T)
+
+    def colour(self, columns: Array) -> Array:
+        """Multiply by the root of the covariance that Andrews (1968) gives."""
+        deviations = np.sqrt(self._variance) * columns.T
+        pull = _times(self._andrews, (self._scale * deviations) @ self._design)
+        return (deviations - self.reach * (pull @ self._design.T)).T
+
+    def whiten(self, columns: Array) -> Array:
+        """Multiply by the transposed root of the covariance."""
+        pull = _times(self._andrews.mT, (self.reach * columns.T) @ self._design)
+        return (np.sqrt(self._variance) * (columns.T - self._scale * (pull @ self._design.T))).T
+
+    @cached_property
+    def _andrews(self) -> Array:
+        return np.linalg.inv((self._root + np.eye(self._design.shape[1])) @ self._root.mT)
+
+
+def _times(matrices: Array, rows: Array) -> Array:
+    return (matrices @ rows[:, :, None])[:, :, 0]

@@ -26,7 +26,7 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.node import Node, Shape
 from pymc_lgs.graph.trace import RANDOM, Tracer
-from pymc_lgs.integration.choose import integrator
+from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.model.lineage import operation
 from pymc_lgs.problem.parametric import ParametricProblem
 from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
@@ -240,7 +240,7 @@ class FromDensity:
 
     def _draw(self, rng: np.random.Generator, size: Shape, batches: Sequence[Array]) -> Array:
         coefficients = side_by_side(batches, size[0])[:, self._used]
-        self._integrator = self._integrator or integrator(self._problem, coefficients[0])
+        self._integrator = self._integrator or Integrator(self._problem, coefficients[0])
         return self._integrator.draw(coefficients, np.ones(size[0], int), rng).reshape(size)
 
 

@@ -1,8 +1,8 @@
-"""Rewrite a form as a constant matrix over extended columns.
+"""Rewrite parametric maps as constant matrices over expanded columns.
 
-An extended column is a latent, or the constant, times a product of coefficients.
-
-Coefficient 0 is 1, so it pads the products that have fewer factors than the table has rows.
+An expanded column is a latent, or the constant, times a monomial: a product of coefficients.
+Monomials are the columns of a table of coefficient numbers. Coefficient 0 is 1, so it pads those
+that have fewer factors than the table has rows.
 """
 
 from collections.abc import Sequence
@@ -13,19 +13,30 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pymc_lgs.problem.dense_map import DenseMap
+from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.problem.parametric_map import CoefficientMatrix, DenseProduct, Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array, distinct, is_uniform
 
 
 class ExpandedColumns(NamedTuple):
-    """A `form` without coefficients, whose column ``e`` stands for a multiple of one of ours.
+    """Maps without coefficients, whose column ``e`` stands for a multiple of one of ours.
 
-    That one is ``append(z, 1)[column[e]]``, and the multiple is the product ``factors[:, e]``.
+    That one is ``append(z, 1)[column[e]]``, and the multiple is the monomial ``factors[:, e]``.
     """
 
-    form: ParametricMap
+    forms: tuple[ParametricMap, ...]
     column: Array
     factors: Array
+
+    def matrices(self) -> list[LinearMap]:
+        """Return the constant matrices, with dense data by reference."""
+        return [form.at(np.ones(1), len(self.column)).matrix for form in self.forms]
+
+    def arrays(self) -> list[Array]:
+        """Return the constant matrices as dense arrays."""
+        width = max(len(self.column), 1)
+        return [DenseMap(form, width).at(np.ones((1, 1)))[0] for form in self.forms]
 
 
 class _Leaf(NamedTuple):
@@ -37,10 +48,12 @@ class _Leaf(NamedTuple):
     factors: Array
 
 
-def expand(form: ParametricMap, size: int, row_coefficient: int | Array = 0) -> ExpandedColumns:
-    """Extend `form`, with its rows multiplied by ``coefficients[row_coefficient]``."""
+def expand(
+    forms: Sequence[ParametricMap], size: int, row_coefficient: int | Array = 0
+) -> ExpandedColumns:
+    """Expand maps over the same columns, the first one times ``coefficients[row_coefficient]``."""
     leaves: list[_Leaf] = []
-    skeleton = _collect(form, row_coefficient, [], leaves)
+    skeletons = [_collect(f, 0 if k else row_coefficient, [], leaves) for k, f in enumerate(forms)]
     column = np.concatenate([leaf.column for leaf in leaves]) % (size + 1)
     factors = joined_monomials([leaf.factors for leaf in leaves])
     example, label = distinct([column, *factors])
@@ -51,7 +64,7 @@ def expand(form: ParametricMap, size: int, row_coefficient: int | Array = 0) -> 
         products = (each._replace(inner=relabelled(each.inner)) for each in form.products)
         return ParametricMap(form.rows, entries, tuple(products))
 
-    return ExpandedColumns(relabelled(skeleton), column[example], factors[:, example])
+    return ExpandedColumns(tuple(map(relabelled, skeletons)), column[example], factors[:, example])
 
 
 def stays_dense(product: DenseProduct, row_coefficient: int | Array) -> bool:
@@ -129,7 +142,7 @@ def monomials_at(table: Array, coefficients: Array) -> Array:
     return values
 
 
-class Products:
+class Monomials:
     """A table that is prepared for long batches. Coefficients run along the first axis."""
 
     def __init__(self, table: Array) -> None:

@@ -10,7 +10,6 @@ from pymc_lgs.precision.products import (
     PanelProducts,
     Rounding,
     Side,
-    panel_products,
     require_finite,
     symmetric,
 )
@@ -84,14 +83,12 @@ def _with_offset(affine: AffineMap) -> Array:
 
 
 def _add_large(total: Array, rounding: Rounding, block: Block) -> None:
-    left = _split(block.residual)
-    right = None if block.partner is None else _split(block.partner)
-    if (products := panel_products(left, block.weights, right)) is not None:
+    sides = [_split(side) for side in (block.residual, block.partner) if side is not None]
+    scattered = SparseSum(len(total))
+    if (products := scattered.add_sparse_parts(sides, block.weights)) is not None:
         _add_panel_products(total, products)
         products.record(rounding)
-    if left[1] is not None and (right is None or right[1] is not None):
-        scattered = SparseSum(len(total))
-        scattered.add_product(left[1], block.weights, None if right is None else right[1])
+    if all(matrix is not None for _, matrix in sides):
         total.flat[:: len(total) + 1] += scattered.diagonal
         add_pairs(total, Pairs.joined(scattered.pieces))
         for overall, own in zip(rounding, scattered.rounding):

@@ -1,12 +1,11 @@
-"""Reduce a problem to terms whose number does not depend on the number of rows."""
+"""Decide which blocks of a problem are summed once, and which at each point."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_lgs.precision.columns import joined_monomials, stays_dense
-from pymc_lgs.precision.gram import Gram
+from pymc_lgs.precision.columns import stays_dense
 from pymc_lgs.problem.parametric import (
     ParametricBlock,
     ParametricProblem,
@@ -16,75 +15,60 @@ from pymc_lgs.problem.parametric import (
     rows_with_products,
 )
 from pymc_lgs.problem.parametric_map import CONSTANT, CoefficientMatrix, Entries, ParametricMap
-from pymc_lgs.runtime.arrays import Array, distinct
+from pymc_lgs.runtime import costs
+from pymc_lgs.runtime.arrays import Array, distinct, is_uniform
 
-_SECONDS_PER_TERM = 4e-9
-_SECONDS_PER_GRAM = 5e-4
 _MOST_LISTED_TERMS = 2e7
 _QUICKLY_LISTED_TERMS = 1e6
 _MOST_LAGS = 32
+_MOST_GROUPS = 64
 _CHEAP_PAIRS = 1e5
 
 
-class Terms(NamedTuple):
-    """The lower triangle of ``M`` in a log density ``-x @ M @ x / 2``, with ``x = append(z, 1)``.
+class Blocks(NamedTuple):
+    """The blocks of a problem, its remainder among them, by how a `Precision` takes them."""
 
-    A term adds `value` times the product ``table[:, monomial]`` at ``(row, column)``.
-    """
-
-    row: Array
-    column: Array
-    value: Array
-    monomial: Array
-    table: Array
-    magnitude: Array
-    """For terms on the diagonal, the size of the numbers whose rounding `value` carries."""
+    summed: list[ParametricBlock]
+    weighted: list[ParametricBlock]
+    direct: list[ParametricBlock]
 
 
-def terms_of(grams: list[Gram]) -> Terms:
-    """Add up the Gram matrices of several blocks."""
-    rows, columns, values, magnitudes, labels, tables = [], [], [], [], [], []
-    count = 0
-    for left, right, coefficient, i, j, value, _, drift in grams:
-        first, second = left.column[i], right.column[j]
-        rows.append(np.maximum(first, second))
-        columns.append(np.minimum(first, second))
-        values.append(np.where(first == second, value, value / 2))
-        magnitudes.append(np.abs(value) * drift[i] * (first == second))
-        example, label = distinct([distinct(left.factors)[1][i], distinct(right.factors)[1][j]])
-        weight = np.full((1, len(example)), coefficient)
-        factors = [left.factors[:, i[example]], right.factors[:, j[example]], weight]
-        tables.append(np.concatenate(factors))
-        labels.append(label + count)
-        count += len(example)
-    table = joined_monomials(tables)
-    example, label = distinct(table)
-    row, column, value, magnitude = map(np.concatenate, (rows, columns, values, magnitudes))
-    return Terms(row, column, value, label[np.concatenate(labels)], table[:, example], magnitude)
-
-
-def split(problem: ParametricProblem) -> tuple[list[ParametricBlock], list[ParametricBlock]]:
-    """Return the blocks to reduce, the remainder among them, and those to evaluate densely."""
+def sort_blocks(problem: ParametricProblem) -> Blocks:
+    """Give each block, or each set of its rows, the cheapest treatment."""
     one = ParametricMap(1, Entries(np.zeros(1, int), np.full(1, CONSTANT), np.ones(1)))
-    reduced: list[ParametricBlock] = []
-    direct: list[ParametricBlock] = []
+    size, blocks = problem.size, Blocks([], [], [])
     for block in (*problem.blocks, ParametricBlock(problem.remainder, -2.0, 0, one)):
         partner = block.partner and _by_lag(block.partner)
         block = block._replace(residual=_by_lag(block.residual), partner=partner)
-        if _pairs(block) > _CHEAP_PAIRS + 4 * (problem.size + 1) ** 2 + _direct_terms(
-            block, problem.size
-        ):
-            direct.append(block)
-            continue
-        if not _listed_terms(block):
-            reduced.append(block)
-            continue
-        dense = rows_with_products(block)
-        if not dense.all():
-            reduced.append(block_rows(block, ~dense))
-        for piece in _by_group(block_rows(block, dense)):
-            (reduced if _worth_listing(piece, problem.size) else direct).append(piece)
-    return [block for block in reduced if block.residual.rows], direct
+        if _pairs(block) > _CHEAP_PAIRS + 4 * (size + 1) ** 2 + _direct_terms(block, size):
+            blocks.direct.append(block)
+        elif _has_row_weights(block):
+            blocks.weighted.append(block)
+        elif _listed_terms(block):
+            dense = rows_with_products(block)
+            blocks.summed.extend([] if dense.all() else [block_rows(block, ~dense)])
+            for piece in _by_group(block_rows(block, dense)):
+                (blocks.summed if _worth_listing(piece, size) else blocks.direct).append(piece)
+        elif block.residual.rows:
+            blocks.summed.append(block)
+    return blocks
+
+
+def row_lengths(form: ParametricMap) -> Array:
+    """Return roughly how many expanded columns each row has."""
+    lengths = np.bincount(form.entries.row, minlength=form.rows).astype(float)
+    for select, _, inner in form.products:
+        lengths += np.bincount(select.row, minlength=form.rows) * row_lengths(inner).sum()
+    return lengths
+
+
+def _has_row_weights(block: ParametricBlock) -> bool:
+    """Whether a large sum of squares has too many weights to be summed once for each."""
+    if block.partner is not None or is_uniform(block.coefficient):
+        return False
+    weights = len(distinct([np.asarray(block.coefficient)])[0])
+    pairs = weights * (row_lengths(block.residual) ** 2).mean() / 2
+    return weights > _MOST_GROUPS and pairs > _CHEAP_PAIRS / 2 and not _listed_in(block.residual, 0)
 
 
 def _by_lag(form: ParametricMap) -> ParametricMap:
@@ -119,7 +103,7 @@ def _worth_listing(block: ParametricBlock, size: int) -> bool:
 
 
 def _direct_terms(block: ParametricBlock, size: int) -> float:
-    return direct_cost(block, size) / _SECONDS_PER_TERM
+    return direct_cost(block, size) / costs.LISTED_TERM
 
 
 def longest_row(block: ParametricBlock) -> int:
@@ -188,7 +172,7 @@ def _by_group(block: ParametricBlock) -> Iterator[ParametricBlock]:
                 keys[-1][select.row] = select.coefficient_ids()
     example, group = distinct(keys)
     few = len(example) <= rows / 10
-    if few and len(example) * _SECONDS_PER_GRAM < 10 * _SECONDS_PER_TERM * _listed_terms(block):
+    if few and len(example) * costs.GRAM < 10 * costs.LISTED_TERM * _listed_terms(block):
         yield from (block_rows(block, group == each) for each in range(len(example)))
     else:
         yield block

@@ -82,7 +82,30 @@ class SparseSum:
         self.strips: list[Strip] = []
         self.rounding = Rounding(np.zeros(size), np.zeros(size))
 
-    def add_dense(self, rows: Array, columns: Array, values: Array) -> None:
+    def add_sparse_parts(self, sides: list[Side], weights: float | Array) -> PanelProducts | None:
+        """Add the product of the sparse parts of a block's sides, and return its other products."""
+        left, right = sides[0], sides[1] if len(sides) > 1 else None
+        if left[1] is not None and sides[-1][1] is not None:
+            self.add_product(left[1], weights, None if right is None else right[1])
+        return panel_products(left, weights, right)
+
+    def add_panel_products(self, products: PanelProducts) -> None:
+        """Add the products that involve dense columns."""
+        products.record(self.rounding)
+        reached, compact = _compact(stacked_mixing(products.panels, len(self.diagonal)))
+        require_memory(
+            6 * len(reached) * (len(reached) + len(products.touched)),
+            f"The precision of {len(reached):,} densely coupled latents",
+            "Use fewer dense columns.",
+        )
+        self._add_dense(reached, reached, (symmetric(products.inner) @ compact).T @ compact / 2)
+        self._add_dense(products.touched, reached, mixed(products.cross, compact)[1])
+
+    def matrix(self) -> SparseMatrix:
+        """Return the sum."""
+        return SparseMatrix(self.diagonal, Pairs.joined(self.pieces), tuple(self.strips))
+
+    def _add_dense(self, rows: Array, columns: Array, values: Array) -> None:
         """Add a dense submatrix and its transpose."""
         if 4 * np.count_nonzero(values) > len(self.diagonal) * len(columns):
             shared = np.isin(rows, columns)
@@ -166,12 +189,11 @@ def sparse_precision(problem: Problem) -> SparsePrecision:
     for block in problem.blocks:
         if block.residual.matrix.shape[0]:
             updates += _add_block(total, block)
-    pairs, update = Pairs.joined(total.pieces), None
-    require_finite(total.diagonal, pairs.value, *(strip.values for strip in total.strips))
+    matrix, update = total.matrix(), None
+    require_finite(matrix.diagonal, matrix.pairs.value, *(strip.values for strip in matrix.strips))
     if updates:
         update = LowRank.joined(updates)
         require_finite(update.rows, update.inner)
-    matrix = SparseMatrix(total.diagonal, pairs, tuple(total.strips))
     return SparsePrecision(matrix, update, total.rounding)
 
 
@@ -188,11 +210,10 @@ def _add_block(total: SparseSum, block: Block) -> list[LowRank]:
         rest = np.setdiff1d(np.arange(count), long)
         sides = [_without_blanks(matrix.rows(rest).split()) for matrix in matrices]
         weights = each[rest] if np.ndim(weights) else weights
-    left, right = sides[0], None if block.partner is None else sides[1]
-    if left[1] is not None and sides[-1][1] is not None:
-        total.add_product(left[1], weights, None if right is None else right[1])
-    if (products := panel_products(left, weights, right)) is not None:
-        updates += _add_panel_products(total, products, size)
+    if (products := total.add_sparse_parts(sides, weights)) is not None:
+        products, mixtures = _without_mixtures(products, size)
+        total.add_panel_products(products)
+        updates += mixtures
     return updates
 
 
@@ -252,34 +273,25 @@ def _require_update_memory(rank: int, size: int) -> None:
     )
 
 
-def _add_panel_products(total: SparseSum, products: PanelProducts, size: int) -> list[LowRank]:
-    """Add the products of dense columns, except for those that mix many latents together."""
-    mixing, inner = stacked_mixing(products.panels, size), symmetric(products.inner)
-    touched, cross, updates = products.touched, products.cross, []
-    if (long := _long_sparse_rows([mixing], size)) is not None:
-        # With M the long rows of the mixing and C their products with all else, the term is
-        # M.T @ inner @ M + M.T @ C + C.T @ M.
-        _require_update_memory(2 * len(long), size)
-        rest = np.setdiff1d(np.arange(len(inner)), long)
-        opposite = inner[np.ix_(long, rest)] @ mixing[rest]
-        opposite[:, touched] += cross[:, long].T
-        identity = np.eye(len(long))
-        coupling = np.block([[inner[np.ix_(long, long)], identity], [identity, 0 * identity]])
-        updates.append(LowRank(np.vstack([mixing[long].toarray(), opposite]), coupling))
-        mixing, inner, cross = mixing[rest], inner[np.ix_(rest, rest)], cross[:, rest]
-        # Only the shape of the values matters from here on.
-        values = np.broadcast_to(0.0, (len(products.panels[0].values), len(rest)))
-        products = PanelProducts([Part(values, mixing)], inner, touched, cross)
-    products.record(total.rounding)
-    reached, compact = _compact(mixing)
-    require_memory(
-        6 * len(reached) * (len(reached) + len(touched)),
-        f"The precision of {len(reached):,} densely coupled latents",
-        "Use fewer dense columns.",
-    )
-    total.add_dense(reached, reached, (inner @ compact).T @ compact / 2)
-    total.add_dense(touched, reached, mixed(cross, compact)[1])
-    return updates
+def _without_mixtures(products: PanelProducts, size: int) -> tuple[PanelProducts, list[LowRank]]:
+    """Take out, as an update of low rank, the dense columns that mix many latents together."""
+    mixing = stacked_mixing(products.panels, size)
+    if (long := _long_sparse_rows([mixing], size)) is None:
+        return products, []
+    # With M the long rows of the mixing and C their products with all else, the term is
+    # M.T @ inner @ M + M.T @ C + C.T @ M.
+    _require_update_memory(2 * len(long), size)
+    inner, touched, cross = symmetric(products.inner), products.touched, products.cross
+    rest = np.setdiff1d(np.arange(len(inner)), long)
+    opposite = inner[np.ix_(long, rest)] @ mixing[rest]
+    opposite[:, touched] += cross[:, long].T
+    identity = np.eye(len(long))
+    coupling = np.block([[inner[np.ix_(long, long)], identity], [identity, 0 * identity]])
+    update = LowRank(np.vstack([mixing[long].toarray(), opposite]), coupling)
+    # Only the shape of the values matters from here on.
+    panel = Part(np.broadcast_to(0.0, (len(products.panels[0].values), len(rest))), mixing[rest])
+    lower = products.inner[np.ix_(rest, rest)]
+    return PanelProducts([panel], lower, touched, cross[:, rest]), [update]
 
 
 def _compact(mixing: sparse.csr_array) -> tuple[Array, sparse.csr_array]:

@@ -65,6 +65,17 @@ class LinearMap:
         parts = tuple(Part(values[which], mixing) for values, mixing in self.parts)
         return LinearMap((count, self.shape[1]), parts)
 
+    def columns(self, which: Array) -> "LinearMap":
+        """Return some of the columns, without the parts that do not reach them."""
+        parts = []
+        for values, mixing in self.parts:
+            if mixing is None and sparse.issparse(values):
+                parts += [Part(chosen)] if (chosen := values[:, which]).nnz else []
+                continue
+            chosen = stacked_mixing([Part(values, mixing)], self.shape[1])[:, which]
+            parts += [Part(values, chosen)] if chosen.nnz else []
+        return LinearMap((self.shape[0], len(which)), tuple(parts))
+
     def absolute(self) -> "LinearMap":
         """Return the map that adds up the sizes of this one's terms."""
         parts = (Part(abs(values), m if m is None else abs(m)) for values, m in self.parts)

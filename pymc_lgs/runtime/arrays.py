@@ -144,3 +144,11 @@ def _ranks(key: Array, bound: int) -> tuple[Array, int]:
     rank = np.empty(bound, np.intp)
     rank[values] = np.arange(len(values))
     return rank[key], len(values)
+
+
+def pairs_in_rows(pointers: Array) -> tuple[Array, Array]:
+    """Pair each entry of a CSR matrix with itself and with those before it in its row."""
+    first, every = np.repeat(pointers[:-1], np.diff(pointers)), np.arange(pointers[-1])
+    partners = every - first + 1
+    left = np.repeat(every, partners)
+    return left, np.arange(len(left)) - (np.cumsum(partners) - partners - first)[left]

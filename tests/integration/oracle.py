@@ -1,4 +1,4 @@
-"""The definition of a family, evaluated densely and with no code of the library."""
+"""The definition of a problem, evaluated densely and with no code of the library."""
 
 from typing import NamedTuple
 
@@ -23,13 +23,13 @@ def _entries(entries, coefficients, shape):
     return matrix
 
 
-def _form(form, coefficients, size):
+def dense(form, coefficients, size):
     total = _entries(form.entries, coefficients, (form.rows, size + 1))
     for select, matrix, inner in form.products:
         if not isinstance(matrix, np.ndarray):
             matrix = coefficients[matrix.start :][: np.prod(matrix.shape)].reshape(matrix.shape)
         left = _entries(select, coefficients, (form.rows, len(matrix)))
-        total = total + left @ (matrix @ _form(inner, coefficients, size))
+        total = total + left @ (matrix @ dense(inner, coefficients, size))
     return total
 
 
@@ -37,11 +37,11 @@ def _expanded(problem, coefficients):
     """Return Q, h and k of the log density k + h @ z - z @ Q @ z / 2."""
     whole = np.zeros((problem.size + 1,) * 2, coefficients.dtype)
     for residual, weights, coefficient, partner in problem.blocks:
-        left = _form(residual, coefficients, problem.size)
-        right = left if partner is None else _form(partner, coefficients, problem.size)
+        left = dense(residual, coefficients, problem.size)
+        right = left if partner is None else dense(partner, coefficients, problem.size)
         whole = whole + (left.T * (weights * coefficients[coefficient])) @ right
     whole = (whole + whole.T) / 2
-    rest = _form(problem.remainder, coefficients, problem.size)[0]
+    rest = dense(problem.remainder, coefficients, problem.size)[0]
     return whole[:-1, :-1], rest[:-1] - whole[-1, :-1], rest[-1] - whole[-1, -1] / 2
 
 

@@ -1,4 +1,4 @@
-"""Families shaped as the analyzer emits them, each with a typical vector of coefficients."""
+"""Problems shaped as the analyzer emits them, each with a typical vector of coefficients."""
 
 from typing import NamedTuple
 
@@ -107,7 +107,7 @@ def lagged_errors(rows=200, columns=5, scales=1):
 
 
 def negated(build):
-    """The same family, its priors having a negative weight and a negative coefficient."""
+    """The same problem, its priors having a negative weight and a negative coefficient."""
     problem, reference = build()
     prior = problem.blocks[0]._replace(weights=-1.0, coefficient=len(reference))
     return case(problem.size, [prior, *problem.blocks[1:]], [*reference[1:], -1.3])
@@ -147,6 +147,36 @@ def crossed(rows=1500, users=150, items=40, centred=False, data=None):
         diagonal(range(1 + users, size), 1.0, 3),
     ]
     return case(size, [*priors, form(rows, (CONSTANT, y, 1), *effects)], [1, 2, 3.3])
+
+
+def balanced(kind, centred=False):
+    """Many groups with equally many rows, whose effects are exchangeable."""
+    row = np.arange(660)
+    user, item = {
+        "nested": (row % 220, row % 220 // 55),
+        "uneven": (np.where(row < 600, row % 220, row % 7), 0 * row),
+        "complete": (row % 220, row // 220),
+    }[kind]
+    y = np.random.default_rng(0).normal(3, 1, len(row))
+    return crossed(len(row), 220, item.max() + 1, centred, (user, item, y))
+
+
+def alone(groups=210):
+    """Nothing but one exchangeable class."""
+    y = np.random.default_rng(0).normal(size=groups)
+    data = form(groups, (CONSTANT, y, 1), (np.arange(groups), -1.0, 1))
+    return case(groups, [diagonal(range(groups), 1.0, 2), data], [1.2, 0.7])
+
+
+def weighted_groups(rows=400, columns=16, groups=200):
+    """A weight for each row, over dense columns and the effects of groups with an sd."""
+    X, y = _data(rows, columns)
+    effects = (columns + np.arange(rows) % groups, -1.0, 1)
+    slopes = times(X, diagonal(range(columns), -1.0))
+    residual = form(rows, (CONSTANT, y, 0), effects, products=[slopes])
+    data = ParametricBlock(residual, np.linspace(0.5, 2, rows), 2 + np.arange(rows))
+    size = columns + groups
+    return case(size, [diagonal(range(size), 0.5), data], [0.6, *np.linspace(1, 2, rows)])
 
 
 def autoregression(steps=150, level=0.0, share=0.25):

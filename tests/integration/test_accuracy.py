@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from pymc_lgs.integration.choose import integrator
+from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.precision import gram
 from tests.integration import oracle, problems
 from tests.integration.checks import assert_standard_normal, without_fallback
@@ -41,13 +41,13 @@ def test_awkward_designs_stay_on_the_fast_route(kind, in_parts, monkeypatch):
     if in_parts:
         monkeypatch.setattr(gram, "_DENSE_FLOATS", 0)
     case = design(kind)
-    assert_precise(case, without_fallback(integrator(*case), monkeypatch), case.points(2))
+    assert_precise(case, without_fallback(Integrator(*case), monkeypatch), case.points(2))
 
 
 def test_a_series_far_from_zero_stays_on_the_fast_route(monkeypatch):
     case = problems.autoregression(20, level=1e9, share=0.0)
     points = case.reference * np.array([[1, 1.25, 0.5, 0.5], [1, 0.75, 2, 2]])
-    assert_precise(case, without_fallback(integrator(*case), monkeypatch), points)
+    assert_precise(case, without_fallback(Integrator(*case), monkeypatch), points)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_extreme_scales(build, scaled):
     case = build()
     points = np.tile(case.reference, (6, 1))
     points[:, scaled] *= 2.0 ** np.array([-25, -15, 10, 14, 18, 24])[:, None]
-    assert_precise(case, integrator(*case), points)
+    assert_precise(case, Integrator(*case), points)
 
 
 def test_a_group_of_a_million_rows():
@@ -78,7 +78,7 @@ def test_a_group_of_a_million_rows():
     )
     points = case.reference * np.array([[1, 1], [1, 0.1]])
     expected = [oracle.precise_answer(same.problem, point).log_normalizer for point in points]
-    np.testing.assert_allclose(integrator(*case).log_normalizer(points), expected, 0, 1e-5)
+    np.testing.assert_allclose(Integrator(*case).log_normalizer(points), expected, 0, 1e-5)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e200])
@@ -97,7 +97,7 @@ def test_rows_that_are_not_finite_give_nan(build, bad, bad_reference):
     points = case.points(3)
     points[1, 1] = bad
     assert_only_the_middle_is_nan(
-        case, integrator(case.problem, points[int(bad_reference)]), points
+        case, Integrator(case.problem, points[int(bad_reference)]), points
     )
 
 
@@ -106,7 +106,7 @@ def test_rows_that_are_not_definite_give_nan(side):
     case = problems.lattice(side)
     points = case.points(3)
     points[1, 3] = 3.0
-    assert_only_the_middle_is_nan(case, integrator(*case), points)
+    assert_only_the_middle_is_nan(case, Integrator(*case), points)
 
 
 def assert_only_the_middle_is_nan(case, route, points):

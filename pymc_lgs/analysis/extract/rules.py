@@ -1,7 +1,4 @@
-"""How a row selection passes through each linear operation.
-
-This suits a recurrence that is driven by a few latents, such as a regression with carry-over.
-"""
+"""How a row selection passes through each linear operation."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,13 +20,14 @@ from pymc_lgs.graph.node import Node, Op, literal
 from pymc_lgs.graph.scan import Loop, State
 from pymc_lgs.graph.vectorize import vectorize
 from pymc_lgs.problem.parametric_map import Entries
-from pymc_lgs.runtime.arrays import Array, counting, groups, pick, repeated, run_of
+from pymc_lgs.runtime.arrays import Array, counting, distinct, groups, pick, repeated, run_of
 from pymc_lgs.runtime.memory import require_memory
 
 _LONG_SUM = 256
 _LONG_CUMSUM = 32
 _FEW_DRIVERS = 64
 _FEW_INPUTS = 4
+_MANY_ROWS = 512
 
 _MOST_ELEMENTS = 50_000_000
 # Scaling by a power of two is exact, and this one makes any offset vanish beside the slope.
@@ -171,7 +169,9 @@ def _multiply(node: Node, selection: Entries, lowering: Lowering) -> None:
     factors = node.inputs if len(node.inputs) == 2 else node.inputs * 2
     factor, operand = sorted(factors, key=lambda n: (lowering.is_latent(n), n.sources > 0, n.size))
     elements = broadcast_from(factor, node, selection.column)
-    if lowering.is_latent(factor):
+    if factor is operand and (unscaled := _without_row_scales(operand, selection, lowering)):
+        lowering.products.append(unscaled)
+    elif lowering.is_latent(factor):
         left = selection._replace(column=broadcast_from(operand, node, selection.column))
         lowering.products.append(Bilinear(operand, factor, left, elements))
     elif operand.size == 1 < factor.size and not factor.sources and lowering.is_tall(selection):
@@ -179,6 +179,26 @@ def _multiply(node: Node, selection: Entries, lowering: Lowering) -> None:
         lowering.add_product(selection, column, partial(lowering.nested, operand), counting(1))
     else:
         lowering.ask_operand(operand, node, lowering.times(selection, factor, elements))
+
+
+def _without_row_scales(node: Node, selection: Entries, lowering: Lowering) -> Bilinear | None:
+    """Turn ``(residual / sd)**2`` into a weighted square, where few rows share each sd.
+
+    The residual's matrix then stays free of them, and a `Precision` need not list its entries.
+    """
+    if node.operation != "truediv" or len(selection.row) < _MANY_ROWS:
+        return None
+    residual, sd = node.inputs
+    if lowering.is_latent(sd) or not lowering.is_latent(residual):
+        return None
+    scales = lowering.factor(sd, broadcast_from(sd, node, selection.column))
+    if len(distinct([scales.ids])[0]) < max(_MANY_ROWS / 2, len(selection.row) / 50):
+        return None
+    inverse = lowering.table.reciprocal(scales)
+    weights = Scaled(inverse.scale**2, lowering.table.apply(ps.sqr, inverse.ids))
+    elements = broadcast_from(residual, node, selection.column)
+    weighted = lowering.table.multiply(selection._replace(column=elements), weights)
+    return Bilinear(residual, residual, weighted, weighted.column)
 
 
 def _divide(node: Node, selection: Entries, lowering: Lowering) -> None:
@@ -231,7 +251,11 @@ _ELEMENTWISE = {
 
 
 def as_matrix_product(node: Node, latents: Sequence[Node]) -> Node:
-    """Return a node equal to `node`, which has been proved affine in the inputs `latents`."""
+    """Return a node equal to `node`, which has been proved affine in the inputs `latents`.
+
+    It runs the node on unit vectors. This suits a recurrence that is driven by a few latents, such
+    as a regression with carry-over.
+    """
     ends = np.cumsum([0, *(latent.size for latent in latents)])
     count = int(ends[-1])
     if count * max(count, node.size) > _MOST_ELEMENTS:

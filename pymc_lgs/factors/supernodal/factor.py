@@ -8,10 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from pymc_lgs.factors.base import BreakdownError, Factor
+from pymc_lgs.factors.batch import Stack, rounding_error
 from pymc_lgs.factors.supernodal import kernels
 from pymc_lgs.factors.supernodal.structure import Structure
+from pymc_lgs.precision.parametric import Pattern, Values
 from pymc_lgs.precision.sparse import SparseMatrix
-from pymc_lgs.runtime import blas
+from pymc_lgs.runtime import blas, costs
 from pymc_lgs.runtime.arrays import Array
 
 # With fewer columns than this, plain loops beat one BLAS call for each supernode.
@@ -32,6 +34,8 @@ class SupernodalFactor(Factor):
     values : ndarray
         The matrix's lower triangle, ``structure.entries`` long, laid out by `Structure.places`
         and zero elsewhere. It is overwritten by the factor.
+    parallel : bool
+        Whether to share subtrees among threads. The members of a batch have a thread each.
 
     Raises
     ------
@@ -41,10 +45,10 @@ class SupernodalFactor(Factor):
 
     method = "supernodal Cholesky"
 
-    def __init__(self, structure: Structure, values: Array) -> None:
+    def __init__(self, structure: Structure, values: Array, parallel: bool = True) -> None:
         self.size = len(structure.rank)
         self._structure, self._lower = structure, values
-        self._subtrees, self._top = _divide(structure)
+        self._subtrees, self._top = _divide(structure, parallel)
         self.log_determinant = self._factorise_subtrees()
         with self._threads():
             origins = structure.value_start
@@ -165,11 +169,53 @@ class SupernodalFactor(Factor):
         return blas.single_threaded() if widest < _THREADED_WIDTH else nullcontext()
 
 
-def _divide(structure: Structure) -> tuple[list[Array], Array]:
+class SupernodalPlan:
+    """The `SymbolicFactor` of a large pattern, which factorises the members of a batch in turn."""
+
+    method = SupernodalFactor.method
+
+    def __init__(self, pattern: Pattern) -> None:
+        size, row, column = pattern.size, pattern.row, pattern.column
+        self._inside, self._border = np.flatnonzero(row < size), np.flatnonzero(row == size)[1:]
+        self._bordering = column[self._border]
+        row, column = row[self._inside], column[self._inside]
+        self._structure = structure = Structure.of(size, row, column)
+        self._places = structure.places(row, column)
+        below = np.diff(structure.row_start) - np.diff(structure.first)
+        self.floats: float = structure.entries
+        self.cost = costs.SUPERNODAL_CALL + costs.DENSE_PRODUCT * structure.flops
+        self.cost += float((costs.SUPERNODE + costs.SUPERNODAL_UPDATE * below**2 / 2).sum())
+        self.cost += 4 * costs.ELEMENT * structure.entries
+        self.solve_cost = 3 * costs.DENSE_PRODUCT * structure.entries
+        self.solve_cost += 2 * costs.ELEMENT * (len(structure.rows) + size)
+
+    def factor(self, values: Values) -> Stack:
+        """Factorise a batch of matrices."""
+        members = map(self._member, values.entries.T, values.magnitudes.T)
+        return Stack(list(members), len(self._structure.rank))
+
+    def _member(self, entries: Array, magnitudes: Array) -> Factor | None:
+        lower = np.zeros(self._structure.entries)
+        lower[self._places] = entries[self._inside]
+        try:
+            factor = SupernodalFactor(self._structure, lower, parallel=False)
+        except BreakdownError:
+            return None
+        shift = np.zeros(factor.size)
+        shift[self._bordering] = -entries[self._border]
+        white = factor.whiten(shift)
+        factor.located(factor.colour(white), (white @ white - entries[factor.size]) / 2)
+        # A step of one sd along every whitened axis shows a weakly held direction.
+        squares = factor.mean**2 + factor.colour(np.copysign(1.0, white)) ** 2
+        factor.error = rounding_error(magnitudes, np.append(squares, 1.0))
+        return factor
+
+
+def _divide(structure: Structure, parallel: bool) -> tuple[list[Array], Array]:
     """Return the supernodes of each thread's subtrees, and the ancestors that they share."""
     with blas.single_threaded() as threads:
         threads = min(threads, _MOST_THREADS)
-    if threads > 1 and len(structure.rank) >= _PARALLEL_SIZE:
+    if parallel and threads > 1 and len(structure.rank) >= _PARALLEL_SIZE:
         owner = kernels.divide_tree(structure, threads)
         if threads * np.diff(structure.value_start)[owner < 0].sum() < structure.entries:
             return [np.flatnonzero(owner == k) for k in range(threads)], np.flatnonzero(owner < 0)

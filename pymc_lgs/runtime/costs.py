@@ -1,0 +1,45 @@
+"""How long things take, in seconds on one core.
+
+Choices between methods, and budgets, come from these and from counts of operations. None comes
+from a clock, so a seed fixes the result. Only their ratios matter, and an error of two costs at
+most that much time. Each is the least time of repeated runs of the operation that it names, over
+the count, on the machine of docs/performance.md with arrays that fit its cache.
+"""
+
+from typing import Any
+
+ELEMENT = 1e-9
+"""One element of one NumPy operation."""
+NORMAL = 1e-8
+"""One normal draw, with its arithmetic and its storage."""
+SPARSE_PRODUCT = 5e-10
+"""One entry of a sparse matrix, times one of many columns."""
+DENSE_PRODUCT = 3e-11
+"""One multiplication and addition in a product of large matrices."""
+DENSE_SPEEDUP = 6
+"""How much quicker than sparse entries those of a thin dense matrix multiply."""
+
+LEVEL, LEVEL_PAIR = 2e-7, 2e-9
+"""One level of an `EliminationPlan` for one member of a batch, and one product in it."""
+SUPERNODAL_CALL, SUPERNODE, SUPERNODAL_UPDATE = 2e-4, 3e-7, 1e-9
+"""Python's share of a supernodal factor, one supernode, and one entry that it sends to others."""
+GRAM, LISTED_TERM, LISTING = 5e-4, 4e-9, 4e-8
+"""One call of `gram`; one term of a `Precision` at one point; and listing that term, once."""
+DIRECT_GRADIENT = 3e-4
+"""Python's share of the gradient of a direct block at one point."""
+SOLVE, SOLVED_ENTRY, RETRY = 2e-4, 2e-7, 8e-4
+"""Python's share of `solve`, one sparse entry of its problem, and a `solve` that climbs."""
+DOUBLE_DOUBLE_SLOWDOWN = 70
+"""Of `solve`, on walks and on grouped rows."""
+LOO_SOLVE, LOO_SOLVED_POINT, LOO_POINT = 2e-3, 3e-7, 2e-8
+"""Python's share of scoring one draw alone, one point of that, and one point in a batch."""
+
+
+def cholesky(order: int) -> float:
+    """Return the time of one dense factorisation in a batch, with its copies."""
+    return 4e-9 * order**2 + 7e-12 * order**3
+
+
+def multiplying(matrix: Any) -> float:
+    """Return the time of a dense or sparse matrix times one of many columns."""
+    return SPARSE_PRODUCT * matrix.size / (1 if hasattr(matrix, "nnz") else DENSE_SPEEDUP)
