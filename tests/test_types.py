@@ -46,6 +46,7 @@ lgs.sample(draws="many")  # type: ignore
 lgs.sample(model="model")  # type: ignore
 lgs.compare({"first": post})  # type: ignore
 lgs.recover(xr.DataTree(), "model")  # type: ignore
+lgs.plot_band("post")  # type: ignore
 post.sample(drawz=1)  # type: ignore
 lgs.LinearRegression(np.eye(2))  # type: ignore
 lgs.posteriour  # type: ignore

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from pymc_lgs.plots.marginals import (
     DATA_COLOUR,
+    Source,
     axes_or_new,
     marginals_of,
     one_per_element,
@@ -18,7 +19,7 @@ from pymc_lgs.runtime.process import public
 
 @public
 def plot_band(
-    posterior: Any,
+    posterior: Source,
     var_name: str | None = None,
     *,
     x: ArrayLike | None = None,

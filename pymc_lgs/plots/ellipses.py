@@ -1,7 +1,6 @@
 """The joint uncertainty of two elements as data arrive."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,14 +9,14 @@ from matplotlib.patches import Ellipse
 from scipy import stats
 
 from pymc_lgs.inference.results import element_names
-from pymc_lgs.plots.marginals import axes_or_new, marginals_of, probability
+from pymc_lgs.plots.marginals import Source, axes_or_new, marginals_of, probability
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.process import public
 
 
 @public
 def plot_ellipses(
-    stages: Mapping[str, Any] | Iterable[Any],
+    stages: Mapping[str, Source] | Iterable[Source],
     var_name: str | None = None,
     *,
     elements: tuple[int, int] = (0, 1),

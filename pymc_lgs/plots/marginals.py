@@ -16,14 +16,15 @@ from scipy import stats
 
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.runtime.arrays import Array
 
 type Curve = tuple[Array, Array]
+type Source = Gaussian | Posterior | xr.DataTree | xr.DataArray
 
 SAMPLE_DIMS = ("chain", "draw")
-_BINS = 40
-
 DATA_COLOUR = "0.35"
+_BINS = 40
 
 
 def labelled(values: Any, name: str | None = None) -> xr.DataArray:
@@ -146,7 +147,7 @@ def draws_in(tree: xr.DataTree, group: str = "posterior") -> xr.Dataset:
     raise ValueError(f"The DataTree has no '{group}' group.")
 
 
-def variable_names(source: Any) -> list[str]:
+def variable_names(source: Source) -> list[str]:
     """Return the variables of a Posterior or a DataTree, or the name of a single variable."""
     if isinstance(source, xr.DataTree):
         return [str(name) for name in draws_in(source).data_vars]
@@ -159,7 +160,7 @@ def variable_names(source: Any) -> list[str]:
     return list(source.names)
 
 
-def marginals_of(source: Any, name: str | None = None, group: str = "posterior") -> Marginals:
+def marginals_of(source: Source, name: str | None = None, group: str = "posterior") -> Marginals:
     """Return one variable of a Gaussian, a Posterior, a DataTree or a DataArray of draws."""
     if isinstance(source, Gaussian):
         return ExactMarginals(source, name)
@@ -169,7 +170,7 @@ def marginals_of(source: Any, name: str | None = None, group: str = "posterior")
         name, *others = variable_names(source)
         if others:
             raise ValueError(f"Choose `var_name` among {quoted([name, *others])}.")
-    variables = draws_in(source, group) if isinstance(source, xr.DataTree) else source
+    variables: Any = draws_in(source, group) if isinstance(source, xr.DataTree) else source
     return marginals_of(variables[name], name)
 
 

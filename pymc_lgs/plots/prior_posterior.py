@@ -1,7 +1,6 @@
 """What the data changed: each element's prior against its posterior."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,6 +9,7 @@ from matplotlib.figure import Figure
 from pymc_lgs.inference.results import element_names
 from pymc_lgs.plots.marginals import (
     Curve,
+    Source,
     add_shared_legend,
     density_panels,
     marginals_of,
@@ -23,8 +23,8 @@ _WIDEST_VIEW = 2.5
 
 @public
 def plot_prior_posterior(
-    prior: Any,
-    posterior: Any,
+    prior: Source,
+    posterior: Source,
     var_names: str | Sequence[str] | None = None,
     *,
     max_panels: int = 12,

@@ -1,7 +1,5 @@
 """How far partial pooling moves each group from its own data."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -11,6 +9,7 @@ from numpy.typing import ArrayLike
 from pymc_lgs.errors import quoted
 from pymc_lgs.plots.marginals import (
     DATA_COLOUR,
+    Source,
     axes_or_new,
     marginals_of,
     one_per_element,
@@ -24,7 +23,7 @@ _MOST_NAMED_GROUPS = 30
 
 @public
 def plot_shrinkage(
-    posterior: Any,
+    posterior: Source,
     var_name: str | None = None,
     *,
     unpooled: ArrayLike,
