@@ -106,11 +106,11 @@ def by_sparse_cholesky(problem: Problem, precision: SparsePrecision) -> Factor:
     matrix, update, rounding = precision
     magnitude = rounding.magnitude
     if update is None:
-        factor = _sparse_factor(matrix)
+        factor = sparse_factor(matrix)
     elif 2 * len(update.rows) > problem.size:
         raise BreakdownError
     else:
-        factor, pins = updated_factor(matrix, update, _sparse_factor)
+        factor, pins = updated_factor(matrix, update, sparse_factor)
         rounding = rounding._replace(magnitude=magnitude + pins)
         magnitude = magnitude + update.magnitude
     if not is_accurate(problem, factor, rounding):
@@ -142,7 +142,8 @@ def by_extended_cholesky(problem: Problem) -> Factor:
     return precisely_refined(problem, factor)
 
 
-def _sparse_factor(matrix: SparseMatrix) -> Factor:
+def sparse_factor(matrix: SparseMatrix) -> Factor:
+    """Factorise one sparse matrix in float64, or raise `BreakdownError`."""
     size = len(matrix.diagonal)
     compiled = size > _NEVER_COMPILED
     if (factor := banded_factor(matrix, _WIDEST_BAND if compiled else _NARROW_BAND)) is not None:

@@ -11,7 +11,7 @@ from scipy.linalg.blas import dtrmm
 from pymc_lgs.factors.base import BreakdownError, Factor, is_selection
 from pymc_lgs.precision.dense import require_dense_memory
 from pymc_lgs.precision.products import least_chunks, row_chunks, symmetric, used_columns
-from pymc_lgs.precision.qr import slabs_of, triangle
+from pymc_lgs.precision.qr import triangle, weighted_slabs
 from pymc_lgs.problem.fixed import Problem
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.runtime import blas
@@ -52,13 +52,7 @@ class DenseFactor(Factor):
         """
         size = problem.size
         require_dense_memory(size)
-        slabs = (
-            matrix.rows(slab).toarray()[:, ::-1] * scales[slab, None]
-            for (matrix, _), weights, _ in problem.blocks
-            for scales in [np.broadcast_to(np.sqrt(weights), matrix.shape[:1])]
-            for slab in slabs_of(len(scales), size)
-        )
-        upper = triangle(slabs, size)
+        upper = triangle((slab[:, -2::-1] for slab in weighted_slabs(problem.blocks)), size)
         with blas.threads_for(size**3):
             diagonal = np.einsum("ij,ij->j", upper, upper)
             diagonal[diagonal == 0] = 1

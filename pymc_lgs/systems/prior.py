@@ -6,24 +6,23 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from pymc_lgs.errors import UnidentifiedError
-from pymc_lgs.factors.accuracy import TOLERANCE
 from pymc_lgs.factors.base import Factor
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.precision.dense import normal_equations
-from pymc_lgs.precision.qr import slabs_of, triangle
+from pymc_lgs.precision.products import symmetric
+from pymc_lgs.precision.qr import folded
 from pymc_lgs.problem.fixed import AffineMap, Block, Problem
 from pymc_lgs.problem.linear_map import LinearMap, Part
-from pymc_lgs.runtime.arrays import EPSILON, Array
+from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.systems.inputs import Dimension
 
 # Up to this many latents, an update is folded into one dense triangle.
 _LARGEST_TRIANGLE = 1000
-_QUICK_QR_FLOPS = 1e7
 
 
 class Likelihood(NamedTuple):
@@ -111,6 +110,11 @@ class Prior:
                 f"evidence. Give a finite prior variance, or `update` first. {error}"
             ) from None
 
+    def precision(self) -> Array:
+        """Return the dense precision of ``v``."""
+        equations = normal_equations(Problem(self.size, self.blocks, self._name_columns))
+        return symmetric(np.tril(equations.precision))
+
     def gaussian(self, layout: Layout | None = None) -> Gaussian:
         """Return the distribution of ``z``."""
         return SolvedGaussian(self.solution, self.latents, layout)
@@ -122,7 +126,7 @@ class Prior:
             return replace(self, blocks=self.blocks + deepcopy(fresh))
         squares = [block for block in self.blocks + fresh if block.partner is None]
         others = [block for block in self.blocks if block.partner is not None]
-        return replace(self, blocks=(*others, _folded(squares, self.size)))
+        return replace(self, blocks=(*others, folded(squares, self.size)))
 
     def _blocks_of(self, likelihood: Likelihood) -> tuple[Block, ...]:
         return tuple(Block(self.compose(b.residual), b.weights) for b in likelihood.blocks)
@@ -131,32 +135,3 @@ class Prior:
         if self.basis is None:
             return self.axis.names(columns)
         return self.axis.names(np.unique(self.basis[:, columns].nonzero()[0]))
-
-
-def _folded(blocks: list[Block], size: int) -> Block:
-    """Return one square block with the same log density as many, up to a constant."""
-    slabs = (
-        np.column_stack([residual.matrix.rows(rows).toarray(), residual.offset[rows]])
-        * np.sqrt(np.broadcast_to(weights, residual.offset.shape)[rows, None])
-        for residual, weights, _ in map(_shortened, blocks)
-        for rows in slabs_of(len(residual.offset), size + 1)
-    )
-    upper = triangle(slabs, size + 1)[:size]
-    return Block(AffineMap(LinearMap.of(upper[:, :size]), upper[:, size]))
-
-
-def _shortened(block: Block) -> Block:
-    """Replace a tall block by its Gram matrix's root, which is quicker than QR, if that is safe."""
-    rows, size = block.residual.matrix.shape
-    if rows < 4 * size or rows * size**2 < _QUICK_QR_FLOPS:
-        return block
-    try:
-        gram, shift, _, rounding = normal_equations(Problem(size, (block,), list))
-        lower = np.linalg.cholesky(gram)
-    except (FloatingPointError, np.linalg.LinAlgError):
-        return block
-    inverse = linalg.lapack.dtrtri(lower, lower=True)[0]
-    inflation = rounding.magnitude * (inverse**2).sum(axis=0)
-    if not EPSILON * inflation @ np.maximum(rounding.terms / 10, 1) < TOLERANCE / 100:
-        return block
-    return Block(AffineMap(LinearMap.of(lower.T), -inverse @ shift))

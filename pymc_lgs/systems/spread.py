@@ -4,9 +4,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.sparse.linalg import splu
 
+from pymc_lgs.factors.base import BreakdownError
+from pymc_lgs.factors.choose import sparse_factor
 from pymc_lgs.factors.dense import pivoted_root
+from pymc_lgs.precision.products import Pairs
+from pymc_lgs.precision.sparse import SparseMatrix
 from pymc_lgs.problem.fixed import AffineMap, Block
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.runtime.arrays import Array
@@ -179,9 +182,12 @@ def _checked_sparse(matrix: Any, name: str, tolerance: float) -> sparse.csr_arra
         raise ValueError(f"`{name}` is not symmetric.")
     matrix = (matrix + matrix.T) / 2
     if (abs(matrix).sum(axis=1) > (2 + 1e-14) * diagonal).any():
-        # Without diagonal dominance it takes the signs of the pivots to tell.
-        shifted = scale @ matrix @ scale + tolerance * sparse.eye_array(len(diagonal))
-        factors = splu(shifted.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
-        if (factors.U.diagonal() <= 0).any():
-            raise ValueError(f"`{name}` is not positive semidefinite.")
+        # Without diagonal dominance it takes a factorisation to tell.
+        below = sparse.tril(scale @ matrix @ scale, -1, "coo")
+        try:
+            sparse_factor(
+                SparseMatrix(np.sign(diagonal) + tolerance, Pairs(*below.coords, below.data))
+            )
+        except BreakdownError:
+            raise ValueError(f"`{name}` is not positive semidefinite.") from None
     return sparse.csr_array(matrix)

@@ -92,13 +92,8 @@ class StaticSystem:
             moved = self._sensor.signal.matrix.transposed_times(self._gain.T).T
             return self._table(np.eye(size) - moved, self._prior.axis)
         # Posterior covariance times prior precision keeps its digits when it is tiny.
-        precision = sum(
-            residual.matrix.transposed_times(
-                np.reshape(weights, (-1, 1)) * (partner or residual).matrix.toarray()
-            )
-            for residual, weights, partner in self._prior.blocks
-        )
-        return self._table(self._after_one_reading.solve(np.asarray(precision)), self._prior.axis)
+        precision = self._prior.precision()
+        return self._table(self._after_one_reading.solve(precision), self._prior.axis)
 
     @property
     def snr(self) -> float:

@@ -32,7 +32,8 @@ def execution(request, monkeypatch):
             interpret = request.param == "interpreted" and work < 1e6
             return (kernel._function if interpret else kernel)(*arguments)
 
-    monkeypatch.setattr("pymc_lgs.systems.state_space.taped.run", run)
+    for module in ("steps", "scalar", "steady"):
+        monkeypatch.setattr(f"pymc_lgs.factors.kalman.{module}.run_kernel", run)
 
 
 def random_system(seed, varying):

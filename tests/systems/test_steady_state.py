@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg
 
 import pymc_lgs as lgs
-from pymc_lgs.systems.state_space import steady
+from pymc_lgs.factors.kalman import steady
 from tests.systems.oracles import assert_close, assert_draws_match
 from tests.systems.test_state_space import random_system, with_statsmodels
 
@@ -18,7 +18,7 @@ def frequent_tests(monkeypatch):
 
 
 def steady_steps(result):
-    stretches = result._forward._stretches
+    stretches = result._factor._stretches
     return sum(run.stop - run.start for run, kind in stretches if isinstance(kind, steady.Steady))
 
 

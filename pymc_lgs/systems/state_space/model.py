@@ -7,12 +7,13 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
+from pymc_lgs.factors.kalman.steps import KalmanState
 from pymc_lgs.graph.trace import Tracer
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
 from pymc_lgs.systems.inputs import Dimension, is_symbolic
-from pymc_lgs.systems.state_space.parameters import Axes, KalmanState, read_initial, window
+from pymc_lgs.systems.state_space.parameters import Axes, read_initial, window
 from pymc_lgs.systems.state_space.timeline import Schedule, Timeline
 
 

@@ -8,23 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pymc_lgs.factors.kalman.steps import KalmanState
 from pymc_lgs.newdata.labels import labels_of, transposed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems.inputs import Dimension, finite, floats
 from pymc_lgs.systems.spread import Covariance, checked_root, read_spread
 from pymc_lgs.systems.state_space.timeline import Schedule, ordered_times, time_first
-
-
-class KalmanState(NamedTuple):
-    """The state ``mean + root @ normal + diffuse @ flat``.
-
-    `unresolved` counts the flat variables that no observation has fixed yet.
-    """
-
-    mean: Array
-    root: Array
-    diffuse: Array
-    unresolved: int
 
 
 class Axes(NamedTuple):

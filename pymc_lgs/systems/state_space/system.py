@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from pymc_lgs.factors.kalman.factor import KalmanFactor
+from pymc_lgs.factors.kalman.steps import Keep, Observations, Transitions
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.newdata.labels import loading
 from pymc_lgs.runtime.arrays import Array
@@ -12,9 +14,7 @@ from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.runtime.process import public
 from pymc_lgs.systems.inputs import Dimension, floats, layout_of
 from pymc_lgs.systems.state_space.parameters import Axes, as_matrices, read_initial, window
-from pymc_lgs.systems.state_space.passes import ForwardPass
 from pymc_lgs.systems.state_space.results import Filtered, Forecast, Path, Readings
-from pymc_lgs.systems.state_space.taped import Keep, Motion, Sensing
 from pymc_lgs.systems.state_space.timeline import Past, Schedule, Timeline
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ class StateSpaceSystem:
 
         Diffuse states are integrated against a flat density of one, as `pymc.Flat` has.
         """
-        return self._run(y, controls, "last")[0].log_likelihood
+        return self._run(y, controls, "last")[0].log_normalizer
 
     @loading
     def update(self, y: Any, controls: Any = None) -> Self:
@@ -188,15 +188,15 @@ class StateSpaceSystem:
         inputs = time.controls(controls, self._axes.controls, moves)
         ahead = self._on(time)._after(values, inputs[: len(values)])
         unseen = np.full((steps, values.shape[1]), np.nan)
-        forward = ahead._forward(unseen, inputs[len(values) : moves], steps - 1, "tape")
+        factor = ahead._factor(unseen, inputs[len(values) : moves], steps - 1, "tape")
         readings = Readings(
-            forward,
+            factor,
             ahead._window("observation", steps),
             ahead._window("observation_offset", steps),
             as_matrices(ahead._window("observation_cov", steps)),
             layout_of(future, *self._series_axes),
         )
-        return Forecast(Path(forward, layout_of(future, *self._state_axes)), readings)
+        return Forecast(Path(factor, layout_of(future, *self._state_axes)), readings)
 
     @loading
     def to_pymc(self, y: Any, controls: Any = None, **parameters: Any) -> "pm.Model":
@@ -239,24 +239,24 @@ class StateSpaceSystem:
             raise ValueError("`y` has no steps. Use NaN for a step without an observation.")
         return time.controls(controls, self._axes.controls, time.axis.size - 1)
 
-    def _run(self, y: Any, controls: Any, keep: Keep) -> tuple[ForwardPass, Layout]:
+    def _run(self, y: Any, controls: Any, keep: Keep) -> tuple[KalmanFactor, Layout]:
         time = self._timeline(y)
         inputs, moves = self._controls(time, controls), time.axis.size - 1
-        forward = self._on(time)._forward(time.values, inputs[:moves], moves, keep)
-        return forward, layout_of(time.axis, *self._state_axes)
+        factor = self._on(time)._factor(time.values, inputs[:moves], moves, keep)
+        return factor, layout_of(time.axis, *self._state_axes)
 
     def _after(self, values: Array, inputs: Array) -> Self:
         system = copy(self)
-        system._state = self._forward(values, inputs, len(values), "last").end
+        system._state = self._factor(values, inputs, len(values), "last").end
         system._elapsed += len(values)
         return system
 
     def _window(self, name: str, steps: int) -> Array:
         return window(self._stacks[name], name, self._elapsed, steps)
 
-    def _forward(self, y: Array, inputs: Array, moves: int, keep: Keep) -> ForwardPass:
+    def _factor(self, y: Array, inputs: Array, moves: int, keep: Keep) -> KalmanFactor:
         offset = self._window("observation_offset", len(y))
-        sensing = Sensing(
+        observed = Observations(
             y - offset if offset.any() else y,
             self._window("observation", len(y)),
             self._window("observation_cov", len(y)),
@@ -268,8 +268,8 @@ class StateSpaceSystem:
         shocks = selection * spread[:, None] if spread.ndim == 2 else selection @ spread
         if not shocks[:1].any(axis=(0, 1)).all():
             shocks = shocks[:, :, shocks.any(axis=(0, 1))]
-        motion = Motion(moves, self._window("transition", moves), drift, shocks)
-        return ForwardPass(self._state, sensing, motion, keep)
+        moving = Transitions(moves, self._window("transition", moves), drift, shocks)
+        return KalmanFactor(self._state, observed, moving, keep)
 
 
 def _columns_of(matrix: Any, name: str, states: Dimension) -> Dimension:

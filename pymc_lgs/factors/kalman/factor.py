@@ -1,109 +1,154 @@
-"""A pass of the filter over a whole series, and the smoother's pass back."""
+"""A Gaussian path, factorised by a pass of the filter and read by the smoother's pass back."""
 
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pymc_lgs.errors import UnidentifiedError
-from pymc_lgs.runtime.arrays import Array, distinct
-from pymc_lgs.runtime.memory import require_memory
-from pymc_lgs.systems.state_space.parameters import KalmanState
-from pymc_lgs.systems.state_space.scalar import Scalar, is_scalar
-from pymc_lgs.systems.state_space.steady import Steady, Watch, uniform_runs
-from pymc_lgs.systems.state_space.taped import (
+from pymc_lgs.factors.kalman.scalar import Scalar, is_scalar
+from pymc_lgs.factors.kalman.steady import SettlingTest, Steady, uniform_runs
+from pymc_lgs.factors.kalman.steps import (
     Cursor,
+    KalmanState,
     Keep,
-    Motion,
-    Sensing,
+    Observations,
     Taped,
+    Transitions,
     require_room,
     work_per_step,
 )
+from pymc_lgs.runtime.arrays import Array, distinct
+from pymc_lgs.runtime.memory import require_memory
 
 type Stretch = Taped | Scalar | Steady
 
 
-class ForwardPass:
-    """One run of the filter: step by step, except where its covariance has settled.
+class KalmanFactor:
+    """The Gaussian of ``z``, the states of all steps end to end, given the observations.
+
+    It answers to the names of a `Factor`, but has no `whiten`: with singular noise there is no
+    precision. The filter runs step by step, except where its covariance has settled.
 
     Parameters
     ----------
     start : KalmanState
         The first state, before its observation.
-    sensing, motion
+    observed, moving
         The observations and transitions.
     keep : {"last", "states", "tape"}
-        How much to remember. Only a pass with a tape can be played backwards.
+        How much to remember. "last" gives `log_normalizer` and `end`, "states" the filtered
+        moments too, and "tape" everything.
 
     Attributes
     ----------
-    means : ndarray
-        The filtered means that are kept.
+    filtered_means : ndarray
+        A row for each step that is kept.
     end : KalmanState
         The state after the last observation or transition.
     """
 
-    def __init__(self, start: KalmanState, sensing: Sensing, motion: Motion, keep: Keep) -> None:
-        sensing, self._log_density = _decorrelated(sensing)
-        if motion.moves == len(sensing.y):  # the last transition leads to a step without data
-            sensing = sensing._replace(
-                y=np.pad(sensing.y, ((0, 1), (0, 0)), constant_values=np.nan)
+    def __init__(
+        self, start: KalmanState, observed: Observations, moving: Transitions, keep: Keep
+    ) -> None:
+        observed, self._log_density = _decorrelated(observed)
+        if moving.moves == len(observed.y):  # the last transition leads to a step without data
+            observed = observed._replace(
+                y=np.pad(observed.y, ((0, 1), (0, 0)), constant_values=np.nan)
             )
-        sensing, motion = Sensing(*_plain(sensing)), Motion(motion.moves, *_plain(motion[1:]))
-        steps, size = len(sensing.y), len(start.mean)
+        observed, moving = (
+            Observations(*_plain(observed)),
+            Transitions(moving.moves, *_plain(moving[1:])),
+        )
+        steps, size = len(observed.y), len(start.mean)
         kept = 1 if keep == "last" else steps
         require_room(3 * kept * size, steps, size)
-        self.means, self.end = np.empty((kept, size)), start
+        self.filtered_means, self.end = np.empty((kept, size)), start
         self._stretches: list[tuple[slice, Stretch]] = []
-        self._inputs, self._scalar = (sensing, motion, keep), is_scalar(start, sensing)
+        self._inputs, self._scalar = (observed, moving, keep), is_scalar(start, observed)
 
-        for run in uniform_runs(sensing, motion):
-            for test in (watch := Watch(run.stop - run.start, size)):
+        for run in uniform_runs(observed, moving):
+            for test in (settling := SettlingTest(run.stop - run.start, size)):
                 before = self._step_to(run.start + test)
                 step = self._advance(Taped, before, run.start + test + 1)
-                if not before.unresolved and watch.has_settled(before.root, step.end.root):
+                if not before.unresolved and settling.has_settled(before.root, step.end.root):
                     self._advance(Steady, step, run.stop)
                     break
         self._step_to(steps)
         del self._inputs
 
-    def require_identified(self) -> None:
-        """Raise unless the observations have fixed every diffuse direction."""
+    @property
+    def log_normalizer(self) -> float:
+        """The log density of the observations, integrated over the diffuse directions."""
+        self._require_identified()
+        return float(self._log_density)
+
+    @property
+    def mean(self) -> Array:
+        """The smoothed mean of ``z``."""
+        return self._smoothed[0].ravel()
+
+    @property
+    def inverse_diagonal(self) -> Array:
+        """The smoothed variance of each element of ``z``."""
+        return self._smoothed[1].ravel()
+
+    @property
+    def noise_size(self) -> int:
+        """How many standard normal numbers one draw of the path takes."""
+        return len(self.end.mean) + sum(stretch.noise_size for _, stretch in self._stretches)
+
+    def colour(self, columns: Array) -> Array:
+        """Turn standard normal columns of `noise_size` rows into deviations of ``z``."""
+        return self._backwards(columns)[2].reshape(self.filtered_means.size, columns.shape[1])
+
+    def step_roots(self) -> Array:
+        """Return a root of each step's smoothed covariance, as ``(steps, states, any)``."""
+        return self._backwards(roots=True)[2]
+
+    def filtered_variances(self) -> Array:
+        """Return each state's variance given the steps up to its own; infinite while diffuse."""
+        variances = np.empty_like(self.filtered_means)
+        for run, stretch in self._stretches:
+            variances[run] = np.einsum("tij,tij->ti", stretch.roots, stretch.roots)
+        variances[self.still_diffuse] = np.inf
+        return variances
+
+    def filtered_covariances(self) -> Array:
+        """Return a matrix of them for each step, with NaN beside an infinite variance."""
+        cov = np.empty((*self.filtered_means.shape, len(self.end.mean)))
+        for run, stretch in self._stretches:
+            cov[run] = stretch.roots @ stretch.roots.mT
+        step, state = self.still_diffuse
+        cov[step, state, :] = cov[step, :, state] = np.nan
+        cov[step, state, state] = np.inf
+        return cov
+
+    @property
+    def still_diffuse(self) -> tuple[Array, ...]:
+        """The steps and the states whose filtered variance is infinite."""
+        masks = [stretch.diffuse_roots.any(axis=2) for _, stretch in self._stretches]
+        return np.nonzero(np.concatenate(masks))
+
+    def _require_identified(self) -> None:
         if self.end.unresolved:
             raise UnidentifiedError(
                 f"`y` leaves {self.end.unresolved} of the diffuse initial states undetermined. "
                 "Give more data, or a finite `initial_cov`."
             )
 
-    @property
-    def log_likelihood(self) -> float:
-        """The log density of the observations, integrated over the diffuse directions."""
-        self.require_identified()
-        return float(self._log_density)
+    @cached_property
+    def _smoothed(self) -> tuple[Array, ...]:
+        return self._backwards()
 
-    @property
-    def releases(self) -> int:
-        """How many standard normal numbers one draw of the path takes."""
-        return self.means.shape[1] + sum(stretch.releases for _, stretch in self._stretches)
-
-    def roots(self) -> Iterator[tuple[slice, Array]]:
-        """Yield runs of steps, each with a stack of roots of its filtered covariances."""
-        return ((run, stretch.roots) for run, stretch in self._stretches)
-
-    def still_diffuse(self) -> tuple[Array, ...]:
-        """Return the steps and the states whose filtered variance is infinite."""
-        masks = [stretch.diffuse_roots.any(axis=2) for _, stretch in self._stretches]
-        return np.nonzero(np.concatenate(masks))
-
-    def backwards(self, noise: Array | None = None, roots: bool = False) -> tuple[Array, ...]:
+    def _backwards(self, noise: Array | None = None, roots: bool = False) -> tuple[Array, ...]:
         """Return the smoothed means, variances and deviations.
 
         The deviations, ``(steps, states, columns)``, are draws if `noise` gives a row for each
         release. Otherwise they are roots of each step's covariance, if `roots` asks for them.
         """
-        self.require_identified()
-        steps, (size, flat) = len(self.means), self.end.diffuse.shape
+        self._require_identified()
+        steps, (size, flat) = len(self.filtered_means), self.end.diffuse.shape
         columns = max(2 * size + 5, size + flat + 2) if noise is None else noise.shape[1]
         shape = (steps if roots or noise is not None else 0, size, columns)
         require_memory(np.prod(shape), f"A result of shape {shape}", "Use `.mean` and `.sd`.")
@@ -133,10 +178,10 @@ class ForwardPass:
 
     def _advance(self, kind: type[Stretch], origin: Any, stop: int) -> Any:
         """Filter the steps before `stop` as one stretch, and return it."""
-        (sensing, motion, keep), run = self._inputs, slice(self._reached, stop)
-        means = self.means if keep == "last" else self.means[run]
-        work = len(sensing.y) * work_per_step(means.shape[1])
-        stretch = kind(origin, sensing.during(run), motion.into(run), means, keep, work)
+        (observed, moving, keep), run = self._inputs, slice(self._reached, stop)
+        means = self.filtered_means if keep == "last" else self.filtered_means[run]
+        work = len(observed.y) * work_per_step(means.shape[1])
+        stretch = kind(origin, observed.during(run), moving.into(run), means, keep, work)
         if stretch.degenerate >= 0:
             raise ValueError(
                 f"At step {run.start + stretch.degenerate} the past fixes an observation exactly, "
@@ -155,11 +200,11 @@ def _plain(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(np.require(array, float, ["C", "W", "A"]) for array in arrays)
 
 
-def _decorrelated(sensing: Sensing) -> tuple[Sensing, float]:
+def _decorrelated(observed: Observations) -> tuple[Observations, float]:
     """Make the noise independent between series, and return the log determinant of doing so."""
-    y, observation, roots = sensing
+    y, observation, roots = observed
     if roots.ndim == 2:
-        return sensing, 0.0
+        return observed, 0.0
     missing, eye = np.isnan(y), np.eye(y.shape[1])
     which: Any = slice(None)
     if missing.any():
@@ -177,4 +222,4 @@ def _decorrelated(sensing: Sensing) -> tuple[Sensing, float]:
     whitened = y @ whiten[0].T if len(whiten) == 1 else np.einsum("tij,tj->ti", whiten[which], y)
     whitened[missing] = np.nan
     log_determinant = -np.broadcast_to(log_sds, len(y)).sum()
-    return Sensing(whitened, seen, np.ones((1, len(eye)))), log_determinant
+    return Observations(whitened, seen, np.ones((1, len(eye)))), log_determinant

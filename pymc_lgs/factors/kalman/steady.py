@@ -2,6 +2,9 @@
 
 The covariance does not depend on the values that are observed. Once a step leaves its root as it
 was but for rounding, every further step with the same matrices and gaps repeats that step.
+
+That makes "kalman: `smooth`, 30 dense states, 1e4 steps" 28 times as fast, and "series: trend and
+12 seasons, 1e5 steps" 4.7 times.
 """
 
 from collections.abc import Iterator
@@ -9,11 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from pymc_lgs.factors.kalman.kernels import inlined
+from pymc_lgs.factors.kalman.steps import (
+    Cursor,
+    Keep,
+    Observations,
+    Taped,
+    Transitions,
+    run_kernel,
+    work_per_step,
+)
 from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.jit import Kernel
-from pymc_lgs.systems.state_space import taped
-from pymc_lgs.systems.state_space.kernels import inlined
-from pymc_lgs.systems.state_space.taped import Cursor, Keep, Motion, Sensing, Taped
 
 # The work between two tests of whether a root has settled, which dwarfs that of a test.
 _WORK_BETWEEN_TESTS = 200_000
@@ -22,15 +32,15 @@ _ROUNDING = 1e-13
 _DRIFT = 1e-10
 
 
-def uniform_runs(sensing: Sensing, motion: Motion) -> list[slice]:
+def uniform_runs(observed: Observations, moving: Transitions) -> list[slice]:
     """Return the runs of steps that share their matrices and gaps, and are worth testing."""
-    steps, shortest = len(sensing.y), 4 * _spacing(motion.transition.shape[1])
+    steps, shortest = len(observed.y), 4 * _spacing(moving.transition.shape[1])
     if steps <= shortest:
         return []
     differs = np.zeros(steps + 1, bool)
     differs[[1, steps]] = True
-    moving = motion.transition, motion.shocks
-    for first, stacks in enumerate([(np.isnan(sensing.y), *sensing[1:]), moving], 1):
+    seen, moved = (np.isnan(observed.y), *observed[1:]), (moving.transition, moving.shocks)
+    for first, stacks in enumerate([seen, moved], 1):
         for stack in (stack for stack in stacks if len(stack) > 1):
             if (changes := (stack[1:] != stack[:-1]).reshape(len(stack) - 1, -1)).any():
                 differs[first : first + len(changes)] |= changes.any(axis=1)
@@ -38,7 +48,7 @@ def uniform_runs(sensing: Sensing, motion: Motion) -> list[slice]:
     return [slice(*starts[k : k + 2].tolist()) for k in np.flatnonzero(np.diff(starts) >= shortest)]
 
 
-class Watch:
+class SettlingTest:
     """Says at which steps of a uniform run to test a root, and whether it has settled by then."""
 
     def __init__(self, steps: int, size: int) -> None:
@@ -71,28 +81,34 @@ class Steady:
     degenerate = -1
 
     def __init__(
-        self, step: Taped, sensing: Sensing, motion: Motion, means: Array, keep: Keep, work: int
+        self,
+        step: Taped,
+        observed: Observations,
+        moving: Transitions,
+        means: Array,
+        keep: Keep,
+        work: int,
     ) -> None:
         self._step, self._means, self._work = step, means, work
         self.roots, self.diffuse_roots = step.roots, step.diffuse_roots
         self.end = step.end._replace(mean=step.end.mean.copy())
-        seen, self._steps = np.flatnonzero(~np.isnan(sensing.y[0])), len(sensing.y)
+        seen, self._steps = np.flatnonzero(~np.isnan(observed.y[0])), len(observed.y)
         gains, sds = step.gains[seen, :-1], step.gains[seen, -1]
-        self._surprises = np.empty((self._steps if keep == "tape" else 1, len(seen)))
-        squares = taped.run(
-            _run_forwards,
+        self._innovations = np.empty((self._steps if keep == "tape" else 1, len(seen)))
+        squares = run_kernel(
+            _steady_forwards,
             work,
             self.end.mean,
-            (sensing.y, seen, sensing.observation[0, seen], 1 / sds, gains),
-            (motion.transition[0], motion.drift),
-            (means, self._surprises),
+            (observed.y, seen, observed.observation[0, seen], 1 / sds, gains),
+            (moving.transition[0], moving.drift),
+            (means, self._innovations),
         )
         self.log_density = -squares / 2 - self._steps * (np.log(sds) + LOG_ROOT_2PI).sum()
 
     @property
-    def releases(self) -> int:
+    def noise_size(self) -> int:
         """How many standard normal numbers one draw of these steps takes."""
-        return self._steps * self._step.releases
+        return self._steps * self._step.noise_size
 
     def backwards(self, cursor: Cursor, results: tuple[Array, ...]) -> None:
         """Fill `results` as `run_smoother` does, and move `cursor` to the step before."""
@@ -103,7 +119,9 @@ class Steady:
         else:
             self._spread(cursor, results)
         maps = tuple(map(np.ascontiguousarray, (*self._step.linear_map(), self.roots[0])))
-        taped.run(_run_backwards, self._work, w, maps, self._means, self._surprises, results[0])
+        run_kernel(
+            _steady_backwards, self._work, w, maps, self._means, self._innovations, results[0]
+        )
         cursor.w[:size, 0] = w
 
     def _spread(self, cursor: Cursor, results: tuple[Array, ...]) -> None:
@@ -116,8 +134,8 @@ class Steady:
             upper, stop = np.linalg.qr(cursor.w[:size, 1:].T, mode="r"), start
             return upper.T * np.where(upper.diagonal() < 0, -1, 1)
 
-        for test in (watch := Watch(self._steps, size)):
-            if watch.has_settled(back_to(self._steps - test), back_to(stop - 1)):
+        for test in (settling := SettlingTest(self._steps, size)):
+            if settling.has_settled(back_to(self._steps - test), back_to(stop - 1)):
                 for part in filter(len, results[1:]):
                     part[:stop] = part[stop]
                 return
@@ -125,7 +143,7 @@ class Steady:
 
 
 def _spacing(size: int) -> int:
-    return max(_WORK_BETWEEN_TESTS // taped.work_per_step(size), 16)
+    return max(_WORK_BETWEEN_TESTS // work_per_step(size), 16)
 
 
 @inlined
@@ -137,51 +155,53 @@ def _row_times(matrix: Array, row: int, vector: Array) -> float:
 
 
 @Kernel
-def _run_forwards(mean: Array, sensing: Any, motion: Any, history: Any) -> float:
-    """Filter `mean` in place with fixed gains, and return the sum of the squared surprises."""
-    (y, seen, observation, scales, gains), (transition, drift) = sensing, motion
-    (means, surprises), moved, squares = history, np.empty(len(mean)), 0.0
+def _steady_forwards(mean: Array, observed: Any, moving: Any, history: Any) -> float:
+    """Filter `mean` in place with fixed gains, and return the sum of the squared innovations."""
+    (y, seen, observation, scales, gains), (transition, drift) = observed, moving
+    (means, innovations), moved, squares = history, np.empty(len(mean)), 0.0
     if len(mean) == len(seen) == 1:  # several times faster, as the state stays in a register
         state, decay, weight, scale = mean[0], transition[0, 0], observation[0, 0], scales[0]
         for t in range(len(y)):
             state = drift[min(t, len(drift) - 1), 0] + decay * state
-            surprise = y[t, seen[0]] - weight * state
-            state += gains[0, 0] * scale * surprise
+            innovation = y[t, seen[0]] - weight * state
+            state += gains[0, 0] * scale * innovation
             means[min(t, len(means) - 1), 0] = state
-            surprises[min(t, len(surprises) - 1), 0] = scale * surprise
-            squares += (scale * surprise) ** 2
+            innovations[min(t, len(innovations) - 1), 0] = scale * innovation
+            squares += (scale * innovation) ** 2
         mean[0] = state
         return squares
     for t in range(len(y)):
         for r in range(len(mean)):
             moved[r] = drift[min(t, len(drift) - 1), r] + _row_times(transition, r, mean)
         for s in range(len(seen)):
-            surprise = (y[t, seen[s]] - _row_times(observation, s, moved)) * scales[s]
+            innovation = (y[t, seen[s]] - _row_times(observation, s, moved)) * scales[s]
             for r in range(len(mean)):
-                moved[r] += gains[s, r] * surprise
-            surprises[min(t, len(surprises) - 1), s] = surprise
-            squares += surprise**2
+                moved[r] += gains[s, r] * innovation
+            innovations[min(t, len(innovations) - 1), s] = innovation
+            squares += innovation**2
         for r in range(len(mean)):
             mean[r] = means[min(t, len(means) - 1), r] = moved[r]
     return squares
 
 
 @Kernel
-def _run_backwards(w: Array, maps: Any, means: Array, surprises: Array, smoothed: Array) -> None:
+def _steady_backwards(
+    w: Array, maps: Any, means: Array, innovations: Array, smoothed: Array
+) -> None:
     """Carry the mean of `w` back in place, and write the smoothed means."""
-    (from_later, from_surprises, root), earlier = maps, np.empty(len(w))
-    if len(w) == surprises.shape[1] == 1:
+    (from_later, from_innovations, root), earlier = maps, np.empty(len(w))
+    if len(w) == innovations.shape[1] == 1:
         later = w[0]
         for t in range(len(means) - 1, -1, -1):
             smoothed[t, 0] = means[t, 0] + root[0, 0] * later
-            later = from_later[0, 0] * later + from_surprises[0, 0] * surprises[t, 0]
+            later = from_later[0, 0] * later + from_innovations[0, 0] * innovations[t, 0]
         w[0] = later
         return
     for t in range(len(means) - 1, -1, -1):
         for r in range(len(w)):
             total = _row_times(from_later, r, w)
-            for s in range(surprises.shape[1]):
-                total += from_surprises[r, s] * surprises[t, s]
+            for s in range(innovations.shape[1]):
+                total += from_innovations[r, s] * innovations[t, s]
             earlier[r], smoothed[t, r] = total, means[t, r] + _row_times(root, r, w)
         for r in range(len(w)):
             w[r] = earlier[r]

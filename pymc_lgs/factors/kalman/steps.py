@@ -1,22 +1,33 @@
-"""A run of steps that the filter takes one by one."""
+"""What the filter reads, and a run of steps that it takes one by one."""
 
 from collections import Counter
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from pymc_lgs.factors.kalman import kernels
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.jit import Kernel
 from pymc_lgs.runtime.memory import require_memory
-from pymc_lgs.systems.state_space import kernels
-from pymc_lgs.systems.state_space.parameters import KalmanState
 
 type Keep = Literal["last", "states", "tape"]
 
 _work_so_far: Counter[Kernel] = Counter()
 
 
-class Sensing(NamedTuple):
+class KalmanState(NamedTuple):
+    """The state ``mean + root @ normal + diffuse @ flat``.
+
+    `unresolved` counts the flat variables that no observation has fixed yet.
+    """
+
+    mean: Array
+    root: Array
+    diffuse: Array
+    unresolved: int
+
+
+class Observations(NamedTuple):
     """Observations less their offset, with stacks of their matrices and of sds or roots."""
 
     y: Array
@@ -28,7 +39,7 @@ class Sensing(NamedTuple):
         return type(self)(self.y[steps], *_parts(self[1:], steps))
 
 
-class Motion(NamedTuple):
+class Transitions(NamedTuple):
     """How many transitions to make, with stacks of their matrices, drifts and noise roots."""
 
     moves: int
@@ -60,7 +71,7 @@ class Taped:
     ----------
     start : KalmanState
         The state before these steps.
-    sensing, motion
+    observed, moving
         Their observations, with independent noise, and the transitions into them.
     means : ndarray
         Receives the filtered means.
@@ -80,17 +91,17 @@ class Taped:
     def __init__(
         self,
         start: KalmanState,
-        sensing: Sensing,
-        motion: Motion,
+        observed: Observations,
+        moving: Transitions,
         means: Array,
         keep: Keep,
         work: int,
     ) -> None:
         size, flat = start.diffuse.shape
-        steps, series = sensing.y.shape
+        steps, series = observed.y.shape
         kept, taped = (1 if keep == "last" else steps), (steps if keep == "tape" else 0)
         per_triangle = size * (size - 1) // 2
-        per_step = per_triangle + (series + motion.shocks.shape[2]) * (size + 1)
+        per_step = per_triangle + (series + moving.shocks.shape[2]) * (size + 1)
         capacity = max(taped, 1) * per_step + (flat + 1) * (per_triangle + flat + 2 * size + 3)
         require_room(kept * size * (size + 1) + 3 * capacity, steps, size)
         # Pages that are never written cost nothing, so these bounds may be generous.
@@ -104,8 +115,8 @@ class Taped:
         mean, root = start.mean.copy(), np.zeros((size, size + 1 + flat), order="F")
         root[:, : start.root.shape[1]], root[:, size + 1 :] = start.root, start.diffuse
         history = means, self.roots, diffuse_roots, self._marks, self.gains
-        arguments = mean, root, start.unresolved, tuple(sensing), tuple(motion), history, tape
-        self.log_density, unresolved, diffuse_steps, self.degenerate = run(
+        arguments = mean, root, start.unresolved, tuple(observed), tuple(moving), history, tape
+        self.log_density, unresolved, diffuse_steps, self.degenerate = run_kernel(
             kernels.run_filter, work, *arguments
         )
         self.end = KalmanState(mean, root[:, :size], root[:, size + 1 :], unresolved)
@@ -113,7 +124,7 @@ class Taped:
         self._tape = tuple(part[: self._marks[-1] if taped else 0] for part in tape)
 
     @property
-    def releases(self) -> int:
+    def noise_size(self) -> int:
         """How many standard normal numbers one draw of these steps takes."""
         return int(np.count_nonzero(self._tape[0][:, 0] == kernels.RELEASE))
 
@@ -121,13 +132,13 @@ class Taped:
         """Fill `results` as `run_smoother` does, and move `cursor` to the step before."""
         self._undo(self._tape, cursor, results)
         if len(cursor.noise):
-            cursor.noise = cursor.noise[self.releases * len(results[0]) // len(self.roots) :]
+            cursor.noise = cursor.noise[self.noise_size * len(results[0]) // len(self.roots) :]
 
     def linear_map(self) -> tuple[Array, Array]:
-        """Return the matrices that give the earlier ``w`` from one step's and its surprises."""
+        """Return the matrices that give the earlier ``w`` from one step's and its innovations."""
         codes, size = self._tape[0].copy(), self.roots.shape[1]
         sources = codes[codes[:, 0] >= kernels.FIX, 0]
-        # With a column of its own for each, a surprise can be followed like a draw.
+        # With a column of its own for each, an innovation can be followed like a draw.
         codes[codes[:, 0] == kernels.FIX, 0] = kernels.RELEASE
         columns = np.eye(size + len(sources))
         w = np.zeros((size + 1, 1 + len(columns)))
@@ -141,7 +152,7 @@ class Taped:
         history = self._means, self.roots, self.diffuse_roots, self._marks
         arguments = history, tape, cursor.w, cursor.used, cursor.noise, results
         work = self._work * (1 + cursor.w.shape[1] // 4)
-        cursor.used = run(kernels.run_smoother, work, *arguments)
+        cursor.used = run_kernel(kernels.run_smoother, work, *arguments)
 
 
 def require_room(floats: float, steps: int, size: int) -> None:
@@ -155,7 +166,7 @@ def work_per_step(size: int) -> int:
     return 200 + 20 * size**2
 
 
-def run(kernel: Kernel, work: int, *arguments: Any) -> Any:
+def run_kernel(kernel: Kernel, work: int, *arguments: Any) -> Any:
     """Run a kernel, which is interpreted until all its calls together are worth compiling."""
     _work_so_far[kernel] += work
     with np.errstate(all="ignore"):

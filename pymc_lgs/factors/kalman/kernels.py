@@ -128,7 +128,7 @@ def _gather_diffuse(root: Array, weights: Array, loads: Array, tape: Tape, at: i
 
 @inlined
 def _resolve(
-    mean: Array, root: Array, loads: Array, pivot: int, surprise: float, tape: Tape, at: int
+    mean: Array, root: Array, loads: Array, pivot: int, innovation: float, tape: Tape, at: int
 ) -> int:
     """Solve an observation for the flat ``w[pivot]``, and substitute."""
     for j in range(len(root) + 1):
@@ -136,7 +136,7 @@ def _resolve(
         for r in range(len(root)):
             root[r, j] += multiple * root[r, pivot]
         at = _write(tape, at, SHEAR, pivot, j, multiple, 0.0)
-    at = _fix(mean, root, pivot, surprise / loads[pivot], tape, at)
+    at = _fix(mean, root, pivot, innovation / loads[pivot], tape, at)
     return _absorb_spare(root, tape, _restore_triangle(root, tape, at))
 
 
@@ -189,18 +189,18 @@ def _at_step(stack: Array, t: int) -> Array:
 
 @Kernel
 def run_filter(
-    mean: Array, root: Array, unresolved: int, sensing: Any, motion: Any, history: Any, tape: Tape
+    mean: Array, root: Array, unresolved: int, observed: Any, moving: Any, history: Any, tape: Tape
 ) -> tuple[float, int, int, int]:
     """Filter, changing `mean` and `root` in place. Arrays of length one hold for every step.
 
     Each step is a move and then an observation. The first has no move if `moves` is one short.
-    `gains` receives, for each series, the mean's response to a surprise of one sd, then that sd.
+    `gains` receives, for each series, the mean's response to an innovation of one sd, then that sd.
 
     Returns the log likelihood, the number of diffuse directions still unresolved, the number of
     steps that ended with any, and the first step whose observation has no density, or -1.
     """
-    y, observation, noise_sd = sensing
-    moves, transition, drift, shocks = motion
+    y, observation, noise_sd = observed
+    moves, transition, drift, shocks = moving
     means, roots, diffuse_roots, marks, gains = history
     size = spare = len(mean)
     loads, moved = np.empty(root.shape[1]), np.empty((size, size + 1))
@@ -222,13 +222,13 @@ def run_filter(
             if np.isnan(y[t, series]):
                 continue
             weights, sd = _at_step(observation, t)[series], _at_step(noise_sd, t)[series]
-            surprise = y[t, series] - _load(mean, root, weights, loads)
+            innovation = y[t, series] - _load(mean, root, weights, loads)
             loads[spare] = sd
             if unresolved:
                 pivot, at = _gather_diffuse(root, weights, loads, tape, at)
                 if pivot >= 0:
                     log_likelihood -= np.log(abs(loads[pivot]))
-                    at = _resolve(mean, root, loads, pivot, surprise, tape, at)
+                    at = _resolve(mean, root, loads, pivot, innovation, tape, at)
                     unresolved -= 1
                     continue
             for j in range(size - 1, -1, -1):
@@ -238,13 +238,13 @@ def run_filter(
                     at = _gather(root, loads, spare, j, sd == 0.0, tape, at)
             if loads[spare] == 0.0:
                 return log_likelihood, unresolved, diffuse_steps, t
-            surprise /= loads[spare]
-            log_likelihood -= 0.5 * surprise**2 + np.log(loads[spare]) + LOG_ROOT_2PI
+            innovation /= loads[spare]
+            log_likelihood -= 0.5 * innovation**2 + np.log(loads[spare]) + LOG_ROOT_2PI
             if len(gains):
                 for r in range(size):
                     gains[series, r] = root[r, spare]
                 gains[series, size] = loads[spare]
-            at = _fix(mean, root, spare, surprise, tape, at)
+            at = _fix(mean, root, spare, innovation, tape, at)
 
         for r in range(size):
             means[min(t, len(means) - 1), r] = mean[r]

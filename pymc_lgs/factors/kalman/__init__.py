@@ -1,0 +1,1 @@
+"""The square-root Kalman filter and smoother, on plain arrays."""
