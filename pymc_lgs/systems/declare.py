@@ -51,8 +51,8 @@ class Scale(NamedTuple):
 
     def declare(self, name: str, mean: Any, **options: Any) -> Any:
         """Add a normal variable to the model."""
-        problem = pm.Normal if self.keyword == "sigma" else pm.MvNormal
-        return problem(name, mu=mean, **{self.keyword: self.value}, **options)
+        distribution = pm.Normal if self.keyword == "sigma" else pm.MvNormal
+        return distribution(name, mu=mean, **{self.keyword: self.value}, **options)
 
 
 def enclosing_model() -> pm.Model:

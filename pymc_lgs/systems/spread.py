@@ -186,7 +186,7 @@ def _checked_sparse(matrix: Any, name: str, tolerance: float) -> sparse.csr_arra
         below = sparse.tril(scale @ matrix @ scale, -1, "coo")
         try:
             sparse_factor(
-                SparseMatrix(np.sign(diagonal) + tolerance, Pairs(*below.coords, below.data))
+                SparseMatrix(np.sign(diagonal) + tolerance, Pairs(below.row, below.col, below.data))
             )
         except BreakdownError:
             raise ValueError(f"`{name}` is not positive semidefinite.") from None

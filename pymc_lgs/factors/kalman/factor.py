@@ -13,6 +13,7 @@ from pymc_lgs.factors.kalman.steps import (
     KalmanState,
     Keep,
     Observations,
+    Run,
     Taped,
     Transitions,
     require_room,
@@ -181,7 +182,7 @@ class KalmanFactor:
         (observed, moving, keep), run = self._inputs, slice(self._reached, stop)
         means = self.filtered_means if keep == "last" else self.filtered_means[run]
         work = len(observed.y) * work_per_step(means.shape[1])
-        stretch = kind(origin, observed.during(run), moving.into(run), means, keep, work)
+        stretch = kind(origin, Run(observed.during(run), moving.into(run), means, keep, work))
         if stretch.degenerate >= 0:
             raise ValueError(
                 f"At step {run.start + stretch.degenerate} the past fixes an observation exactly, "

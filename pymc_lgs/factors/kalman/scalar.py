@@ -13,9 +13,8 @@ from pymc_lgs.factors.kalman.kernels import TINY
 from pymc_lgs.factors.kalman.steps import (
     Cursor,
     KalmanState,
-    Keep,
     Observations,
-    Transitions,
+    Run,
     require_room,
     run_kernel,
 )
@@ -29,19 +28,12 @@ def is_scalar(start: KalmanState, observed: Observations) -> bool:
 
 
 class Scalar:
-    """Steps with the parameters and attributes of `Taped`, each of which begins with a move."""
+    """A run with the attributes of `Taped`, each of whose steps begins with a move."""
 
     degenerate = -1
 
-    def __init__(
-        self,
-        start: KalmanState,
-        observed: Observations,
-        moving: Transitions,
-        means: Array,
-        keep: Keep,
-        work: int,
-    ) -> None:
+    def __init__(self, start: KalmanState, run: Run) -> None:
+        observed, moving, means, keep, work = run
         self._means, self._work, self.noise_size = means, work // 8, len(observed.y)
         require_room(4 * len(means), self.noise_size, 1)
         self.roots, self.diffuse_roots = np.empty((len(means), 1, 1)), start.diffuse[None][:0]

@@ -15,8 +15,8 @@ import numpy as np
 from pymc_lgs.factors.kalman.kernels import inlined
 from pymc_lgs.factors.kalman.steps import (
     Cursor,
-    Keep,
     Observations,
+    Run,
     Taped,
     Transitions,
     run_kernel,
@@ -75,20 +75,13 @@ class SettlingTest:
 class Steady:
     """Repeats of a single `Taped` step, which ended at the mean and root that these start from.
 
-    The other parameters, and the attributes, are those of `Taped`.
+    The attributes are those of `Taped`.
     """
 
     degenerate = -1
 
-    def __init__(
-        self,
-        step: Taped,
-        observed: Observations,
-        moving: Transitions,
-        means: Array,
-        keep: Keep,
-        work: int,
-    ) -> None:
+    def __init__(self, step: Taped, run: Run) -> None:
+        observed, moving, means, keep, work = run
         self._step, self._means, self._work = step, means, work
         self.roots, self.diffuse_roots = step.roots, step.diffuse_roots
         self.end = step.end._replace(mean=step.end.mean.copy())

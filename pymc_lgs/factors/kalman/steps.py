@@ -64,13 +64,11 @@ class Cursor:
         self.w, self.used, self.noise = w, used, noise
 
 
-class Taped:
-    """Steps with a root and a piece of tape each.
+class Run(NamedTuple):
+    """Some consecutive steps.
 
-    Parameters
+    Attributes
     ----------
-    start : KalmanState
-        The state before these steps.
     observed, moving
         Their observations, with independent noise, and the transitions into them.
     means : ndarray
@@ -79,6 +77,17 @@ class Taped:
         How much to remember.
     work : int
         The operations of the whole pass, which decide whether the kernels are compiled.
+    """
+
+    observed: Observations
+    moving: Transitions
+    means: Array
+    keep: Keep
+    work: int
+
+
+class Taped:
+    """A run of steps from the state `start`, with a root and a piece of tape each.
 
     Attributes
     ----------
@@ -88,15 +97,8 @@ class Taped:
         As in `run_filter`, for a single step.
     """
 
-    def __init__(
-        self,
-        start: KalmanState,
-        observed: Observations,
-        moving: Transitions,
-        means: Array,
-        keep: Keep,
-        work: int,
-    ) -> None:
+    def __init__(self, start: KalmanState, run: Run) -> None:
+        observed, moving, means, keep, work = run
         size, flat = start.diffuse.shape
         steps, series = observed.y.shape
         kept, taped = (1 if keep == "last" else steps), (steps if keep == "tape" else 0)

@@ -177,9 +177,9 @@ def _declare_first(start: KalmanState, given: dict[str, Any], states: Dimension)
         return Scale.of_variable("initial_cov", cov).declare("x_initial", mean, shape=states.size)
     start = start if cov is None else read_initial(0.0, cov, states)
     first = pt.as_tensor(mean + np.zeros(states.size))
-    for name, problem, root in [("raw", pm.Normal, start.root), ("flat", pm.Flat, start.diffuse)]:
+    for name, prior, root in [("raw", pm.Normal, start.root), ("flat", pm.Flat, start.diffuse)]:
         if (root := root[:, root.any(axis=0)]).size:
-            first += pt.dot(root, problem(f"x_initial_{name}", shape=root.shape[1]))
+            first += pt.dot(root, prior(f"x_initial_{name}", shape=root.shape[1]))
     return first
 
 
