@@ -1,13 +1,12 @@
 """Split a model's variables into the largest Gaussian block and the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pymc.distributions.distribution import PartialObservedRV
-
+from pymc_lgs.analysis.predictive import predictive_names, without
+from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.degree import Conflict, Degrees, Obstacle
-from pymc_lgs.graph.internals import printed_name
 from pymc_lgs.graph.node import FLOAT
 from pymc_lgs.model.traced import Term, TracedModel, UnreadableModelError, Variable
 
@@ -17,11 +16,15 @@ _SPELLED_OUT = {"sqr": "a square", "pow": "a power (pow)"}
 
 @dataclass(frozen=True)
 class Partition:
-    """Variables that are jointly Gaussian given the others, and why each other one is not."""
+    """Variables that are jointly Gaussian given the others, and why each other one is not.
+
+    Its attributes are those of `Analysis`.
+    """
 
     kind: Literal["exact", "conditional", "none"]
     gaussian: list[str]
     reasons: dict[str, str]
+    predictive: list[str]
 
     @property
     def remaining(self) -> list[str]:
@@ -34,13 +37,45 @@ class Partition:
         return NotConjugateError("\n".join([headline, *lines]))
 
 
-def examine(model: Any) -> tuple[Partition, TracedModel | None]:
-    """Return the partition of a root model, and the traced model where it could be read."""
+def examine(model: Any, whole: bool = False) -> tuple[Partition, TracedModel | None]:
+    """Return what `fitted` does for a root model, with None in place of one that cannot be read.
+
+    With `whole`, the predictive variables stay in.
+    """
     try:
         traced = TracedModel(model)
     except UnreadableModelError as error:
-        return Partition("none", [], {rv.name: f"{error}." for rv in model.free_RVs}), None
-    return partition(traced), traced
+        return Partition("none", [], {rv.name: f"{error}." for rv in model.free_RVs}, []), None
+    return (partition(traced), traced) if whole else fitted(traced)
+
+
+def fitted(traced: TracedModel) -> tuple[Partition, TracedModel]:
+    """Return the part of a model that is to be fitted, and its partition.
+
+    That is all but the predictive variables. An exact posterior keeps those that are Gaussian with
+    it, and a model without data is analyzed whole.
+    """
+    names = predictive_names(traced)
+    if len(names) in (0, len(traced.variables)):
+        return replace(partition(traced), predictive=names), traced
+    found = partition(fit := without(traced, names))
+    if found.kind == "exact":
+        names = _not_gaussian(fit)
+        found = partition(fit := without(traced, names))
+    return replace(found, predictive=names), fit
+
+
+def _not_gaussian(fit: TracedModel) -> list[str]:
+    """Return the predictive variables that are not jointly Gaussian with all those of the fit."""
+    names, bits = [], sum(v.input.sources for v in fit.variables.values())
+    for name, (variable, terms) in fit.predictive.items():
+        joint = bits | variable.input.sources
+        degrees, nodes = Degrees(joint), [(variable.value, 1), *((term, 2) for term in terms)]
+        if _by_type(variable) or any(n.sources & ~joint or degrees.faults(n, k) for n, k in nodes):
+            names.append(name)
+        else:
+            bits = joint
+    return names
 
 
 def partition(traced: TracedModel) -> Partition:
@@ -82,16 +117,8 @@ def partition(traced: TracedModel) -> Partition:
                 del block[name]
     reasons = {name: reasons[name] for name in traced.variables if name in reasons}
     return Partition(
-        ("conditional" if block else "none") if reasons else "exact", [*block], reasons
+        ("conditional" if block else "none") if reasons else "exact", [*block], reasons, []
     )
-
-
-def distribution_name(rv: Any) -> str:
-    """Return the name under which users know a variable's distribution."""
-    op = rv.owner.op
-    if isinstance(op, PartialObservedRV):
-        return distribution_name(rv.owner.inputs[0])
-    return printed_name(getattr(op, "core_op", op))
 
 
 def _by_type(variable: Variable) -> str | None:

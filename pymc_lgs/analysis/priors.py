@@ -1,14 +1,17 @@
-"""What can be told of a prior's mass from its distribution and its transform."""
+"""What can be told of a prior and its mass from its distribution and its transform."""
+
+from typing import Any
 
 import numpy as np
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.multivariate import CARRV, ICARRV
 from pymc.distributions.transforms import Ordered
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_lgs.analysis.partition import distribution_name
 from pymc_lgs.graph import internals, ops
 from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.internals import printed_name
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.model import coordinates
 from pymc_lgs.model.densities import draws_in
@@ -70,3 +73,11 @@ def parameter_checks(density: Node, variable: Variable) -> list[Node]:
 
     checks = [node for node in ordered([density], summands) if isinstance(node.op, ops.Check)]
     return [c for node in checks for c in node.inputs[1:] if not c.sources & variable.input.sources]
+
+
+def distribution_name(rv: Any) -> str:
+    """Return the name under which users know a variable's distribution."""
+    op = rv.owner.op
+    if isinstance(op, PartialObservedRV):
+        return distribution_name(rv.owner.inputs[0])
+    return printed_name(getattr(op, "core_op", op))

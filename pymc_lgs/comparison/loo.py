@@ -19,7 +19,7 @@ from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.node import Node
 from pymc_lgs.inference import bambi
 from pymc_lgs.inference.draws import require_counts
-from pymc_lgs.inference.marginalize import hyperparameter_draws
+from pymc_lgs.inference.marginalize import fitted_split, hyperparameter_draws
 from pymc_lgs.inference.provenance import evenly, require_posterior, require_same_fit
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.sample import sample
@@ -168,8 +168,7 @@ def _require_fit_of(observations: Observations, idata: Any) -> None:
 
 
 def _require_posterior_of(model: Any, idata: xr.DataTree) -> None:
-    traced = TracedModel(model)
-    split = SplitModel(traced, partition(traced).gaussian)
+    split = fitted_split(TracedModel(model))
     require_posterior(idata, split, hyperparameter_draws(idata, split))
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.multivariate import ICARRV
-from pymc.logprob.transforms import LogTransform
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
-from pytensor.tensor.random.basic import LogNormalRV, NormalRV, normal
+from pytensor.tensor.random.basic import LogNormalRV, normal
 
-from pymc_lgs.analysis.partition import distribution_name, partition
+from pymc_lgs.analysis.partition import partition
+from pymc_lgs.analysis.predictive import predictive_names, without
+from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
@@ -60,9 +61,10 @@ class Observations:
     """
 
     def __init__(self, model: Any, names: Sequence[str]) -> None:
-        self.traced = traced = TracedModel(model, unobserved=names)
+        traced = TracedModel(model, unobserved=names)
+        self.traced = traced = without(traced, predictive_names(traced))
         self.data = {name: self._read(name) for name in names}
-        logged = self._simplify_leaves()
+        logged = self._on_log_scale()
         values, log_jacobians = [], []
         for name, data in self.data.items():
             with np.errstate(all="ignore"):
@@ -118,31 +120,20 @@ class Observations:
         self.traced.tracer.nodes[rv] = literal(data)
         return data
 
-    def _simplify_leaves(self) -> set[str]:
-        """Drop missing responses, put LogNormal data on the log scale, and return its names.
-
-        Both are valid only for a variable that no other density reads.
-        """
+    def _on_log_scale(self) -> set[str]:
+        """Put LogNormal data that no other density reads on the log scale, and return its names."""
         traced, read = self.traced, 0
         for term in traced.terms:
             own = traced.variables.get(term.name)
             read |= term.node.sources & ~(own.input.sources if own else 0)
-        dropped, logged = set(), {}
-        for name, (rv, free, _, transform) in traced.variables.items():
-            kind = type(rv.owner.op)
-            if free.sources & read or kind not in (NormalRV, LogNormalRV):
-                continue
-            if name in self.data and kind is LogNormalRV:
+        logged = {}
+        for name in self.data:
+            rv, free, *_ = traced.variables[name]
+            if type(rv.owner.op) is LogNormalRV and not free.sources & read:
                 _, log_rv = normal.make_node(*rv.owner.inputs).outputs
                 traced.tracer.nodes[log_rv] = free
                 logged[name] = Term(name, "likelihood", *log_densities([log_rv], traced.tracer))
-            elif name not in self.data:
-                unconstrained = transform is None or type(transform) is LogTransform
-                if name.endswith("_unobserved") and unconstrained:
-                    dropped.add(name)
-        traced.terms = [logged.get(t.name, t) for t in traced.terms if t.name not in dropped]
-        for name in dropped:
-            del traced.variables[name]
+        traced.terms = [logged.get(term.name, term) for term in traced.terms]
         return set(logged)
 
     def _require_normalised(self, name: str) -> None:

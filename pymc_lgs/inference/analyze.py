@@ -6,7 +6,8 @@ from html import escape
 from textwrap import fill, wrap
 from typing import Any
 
-from pymc_lgs.analysis.partition import Partition, distribution_name, examine
+from pymc_lgs.analysis.partition import Partition, examine
+from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.inference.bambi import pymc_model
 from pymc_lgs.inference.routes import FALLBACK, Job, candidates
 from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
@@ -33,6 +34,8 @@ class Analysis(Partition):
         The names of those that are and those that are not.
     reasons : dict of str to str
         For each remaining variable, the operation at fault and what to do instead.
+    predictive : list of str
+        The variables that no data depend on, which `sample` draws after the fit.
     route : str or None
         The first route that `sample` would try with its default options, or None if it would
         refuse the model.
@@ -105,11 +108,16 @@ def analyze(model: PyMCModel | BambiModel | None = None) -> Analysis:
 
 def _row(rv: Any, job: Job) -> tuple[str, ...]:
     shape = job.traced.tracer(rv).shape if job.traced else rv.type.shape
-    reason = job.partition.reasons.get(rv.name, "")
+    found = job.partition
+    role, reason = "predictive", "No data depend on it, so it is drawn after the fit."
+    if rv.name in found.reasons:
+        role, reason = "remaining", found.reasons[rv.name]
+    elif rv.name in found.gaussian:
+        role, reason = "Gaussian", ""
     return (
         rv.name,
         distribution_name(rv),
         " × ".join("?" if n is None else str(n) for n in shape) or "scalar",
-        "remaining" if reason else "Gaussian",
+        role,
         reason,
     )

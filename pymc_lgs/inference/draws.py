@@ -1,30 +1,26 @@
 """From draws of a problem's unknowns to draws of the model's named variables."""
 
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import numpy as np
-import pytensor
-from pymc.pytensorf import collect_default_updates
-from pytensor.compile.mode import Mode
-from pytensor.graph.replace import clone_replace
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
-from pymc_lgs.analysis.split import SplitModel, side_by_side, unpacked
-from pymc_lgs.graph.evaluate import Evaluator, constant
+from pymc_lgs.analysis.split import SplitModel, side_by_side
+from pymc_lgs.factors.base import Factor
+from pymc_lgs.gaussian import deviations
+from pymc_lgs.graph import ops
+from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node, ordered
-from pymc_lgs.graph.trace import RANDOM
-from pymc_lgs.model.lineage import is_shared_array
-from pymc_lgs.model.traced import TracedModel, UnreadableModelError
+from pymc_lgs.inference.forward import Forward, traceable
+from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.problem.parametric_map import ParametricMap
-from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices
-from pymc_lgs.runtime.memory import require_memory
+from pymc_lgs.runtime.arrays import Array, run_of
+from pymc_lgs.runtime.chunks import batches
+from pymc_lgs.runtime.memory import fits, require_memory
 
-_CHUNK_ELEMENTS = 2**22
+_MOST_ALONE = 400  # the QR of more takes as long as the usual number of draws
 
 
 def require_counts(**counts: object) -> None:
@@ -35,7 +31,7 @@ def require_counts(**counts: object) -> None:
 
 
 class Recorder:
-    """Computes named variables, Deterministics included, for batches of draws.
+    """Computes named variables, Deterministics included, for batches of draws, and stores them.
 
     Parameters
     ----------
@@ -45,123 +41,133 @@ class Recorder:
         What to record.
     count : int
         The number of draws in all.
+    rng : numpy.random.Generator
+        For the predictive variables.
 
     Attributes
     ----------
+    wanted : ndarray
+        The positions of the unknowns that `record` must be given, in order.
     needs : list of Node
-        The functions of the hyperparameters that `record` must be given.
+        The functions of the hyperparameters that it must be given.
     width : int
         The number of elements that one draw takes up on the way.
     filled : int
         The number of draws recorded so far.
     """
 
-    def __init__(self, split: SplitModel, names: Sequence[str], count: int) -> None:
-        self._traced, self._names = split.traced, names
-        nodes = _readable(self._traced, names)
-        self._left_to_pymc = [name for name in names if name not in nodes]
-        if self._left_to_pymc:
-            nodes |= {name: v.value for name, v in self._traced.variables.items()}
+    def __init__(
+        self, split: SplitModel, names: Sequence[str], count: int, rng: np.random.Generator
+    ) -> None:
+        traced, self._names, self._count, self._rng = split.traced, names, count, rng
+        nodes = traceable(traced, names)
         stored = sum(node.size for node in nodes.values())
         require_memory(
             1.1 * count * stored,
             f"Storing {count:,} draws of {stored:,} values",
             "Ask for fewer draws, choose `var_names`, or read means and sds from `lgs.posterior`.",
         )
-        self._values = {name: np.empty((count, *n.shape), n.dtype) for name, n in nodes.items()}
-        self._forms = forms = split.recovered
-        self._table = split.table_nodes if split.extraction.implied else []
+        fitted = sum(variable.input.sources for variable in traced.variables.values())
+        self._direct = [name for name, node in nodes.items() if not node.sources & ~fitted]
+        outputs = [nodes[name] for name in self._direct]
+        self._later = [name for name in names if name not in self._direct]
+        if self._later:
+            self._forward = Forward(traced, self._later)
+            outputs += [variable.value for variable in self._forward.parents]
 
         def mixed(node: Node) -> bool:
             return bool(node.sources & split.latent_bits)
 
-        below = ordered(nodes.values(), lambda n: n.inputs if mixed(n) and n not in forms else ())
+        implied = split.extraction.implied
+        known: dict[Node, Any] = split.recovered if implied else _selections(split, outputs)
+        below = ordered(outputs, lambda n: n.inputs if mixed(n) and n not in known else ())
+        self._read = read = {node: known[node] for node in below if node in known}
+        self._table = split.table_nodes if read and implied else []
+        used = np.zeros(split.problem.size + 1, bool)  # the last is the constant's
+        for source in read.values():
+            used[source.entries.column if self._table else source] = True
+        self.wanted, self._places = np.flatnonzero(used[:-1]), used.cumsum() - 1
+        self._places[-1] = len(self.wanted)
+
         self.needs = [*self._table, *(n for n in below if n.sources and not mixed(n))]
-        self._plan = Evaluator(list(nodes.values()), [*self.needs[len(self._table) :], *forms])
-        self.width = 1 + split.problem.size + self._plan.width + sum(n.size for n in self.needs)
+        self._plan = Evaluator(outputs, [*self.needs[len(self._table) :], *read])
+        sizes = [
+            *(node.size for node in self.needs),
+            *(nodes[k].size for k in nodes.keys() & self._later),
+        ]
+        self.width = 1 + len(self.wanted) + self._plan.width + sum(sizes)
+        self._values: dict[str, Array] = {}
         self.filled = 0
 
-    def record(self, z: Array, needed: Sequence[Array]) -> None:
+    def record(self, rows: slice, z: Array, needed: Sequence[Array]) -> None:
         """Record the next draws: the rows of `z`, with a batch for each of `needs`."""
         table, others = needed[: len(self._table)], needed[len(self._table) :]
         if table:
             coefficients = side_by_side(table, len(z))
-            latents = [
-                _apply(form, coefficients, z).reshape(len(z), *node.shape)
-                for node, form in self._forms.items()
-            ]
+            flat = [_apply(form, self._places, coefficients, z) for form in self._read.values()]
         else:
-            latents = unpacked(z, list(self._forms))
-        rows = slice(self.filled, self.filled + len(z))
-        for store, batch in zip(self._values.values(), self._plan(*others, *latents)):
-            store[rows] = batch
+            places = [self._places[positions] for positions in self._read.values()]
+            flat = [z[:, run_of(own) or own] for own in places]
+        latents = [batch.reshape(len(z), *node.shape) for node, batch in zip(self._read, flat)]
+        values, first = self._plan(*others, *latents), len(self._direct)
+        if self._later:
+            values[first:] = self._forward.draw(values[first:], len(z), self._rng)
+        for name, batch in zip([*self._direct, *self._later], values):
+            if name not in self._values:
+                self._values[name] = np.empty((self._count, *batch.shape[1:]), batch.dtype)
+            self._values[name][rows] = batch
         self.filled = rows.stop
 
     def result(self, chains: int, draws: int) -> dict[str, Array]:
         """Return the first draws, with the axes chain and draw."""
-        values = {
-            name: store[: chains * draws].reshape(chains, draws, *store.shape[1:])
-            for name, store in self._values.items()
-        }
-        if self._left_to_pymc:
-            values |= _computed_by_pymc(self._traced, self._left_to_pymc, values)
-        return {name: values[name] for name in self._names}
+        stores = {name: self._values[name][: chains * draws] for name in self._names}
+        return {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in stores.items()}
 
 
-def chunks(count: int, width: int) -> list[slice]:
-    """Cut `count` items of `width` elements each into batches of bounded memory."""
-    return row_slices(count, _CHUNK_ELEMENTS // max(1, width))
+def record_exact(
+    recorder: Recorder,
+    solution: Factor,
+    needed: Sequence[Array],
+    count: int,
+    rng: np.random.Generator,
+) -> None:
+    """Record `count` draws of a model that is Gaussian throughout."""
+    wanted, size = recorder.wanted, len(solution.mean)
+    few, selection, root = len(wanted), None, np.empty((0, 0))
+    if few < size:
+        picks = sparse.csr_array((np.ones(few), wanted, np.arange(few + 1)), (few, size))
+        selection = LinearMap.of(picks)
+    # A few unknowns take one solve each for their own covariance, in place of one for each draw.
+    alone = few <= min(size / 2, count / 4, _MOST_ALONE) and fits(3 * few * size)
+    if alone and few:
+        root = np.linalg.qr(solution.roots(picks.T.toarray()), mode="r")
+    for rows in batches(count, recorder.width):
+        if alone:
+            z = rng.standard_normal((rows.stop - rows.start, len(root))) @ root
+        else:
+            z = deviations(solution, rows.stop - rows.start, rng, selection)
+        z += solution.mean[wanted]
+        recorder.record(rows, z, needed)
 
 
-def _readable(traced: TracedModel, names: Sequence[str]) -> dict[str, Node]:
-    nodes = {}
-    for name in names:
-        try:
-            node = traced.node(name)
-        except UnreadableModelError:
-            continue
-        if not node.sources & RANDOM:
-            nodes[name] = node
-    return nodes
+def _selections(split: SplitModel, outputs: Sequence[Node]) -> dict[Node, Array]:
+    """Return the positions of the unknowns in each latent, and in each part that is read of one."""
+    ends = np.cumsum([variable.input.size for variable in split.latents], dtype=int)
+    found = {v.input: np.arange(end - v.input.size, end) for v, end in zip(split.latents, ends)}
+    for node in ordered(outputs, lambda n: n.inputs if n.sources & split.latent_bits else ()):
+        if len(node.inputs) == 1 and (whole := found.get(node.inputs[0])) is not None:
+            if isinstance(node.op, ops.Label | ops.Reshape):
+                found[node] = whole
+            elif isinstance(node.op, ops.Move) and node.size < len(whole):
+                found[node] = whole[node.op.positions.ravel()]
+    return found
 
 
-def _apply(form: ParametricMap, coefficients: Array, z: Array) -> Array:
+def _apply(form: ParametricMap, places: Array, coefficients: Array, z: Array) -> Array:
     """Evaluate a form without dense products, at each row of `coefficients` and `z`."""
     row, column, value, ids = form.entries
-    terms = np.hstack([z, np.ones((len(z), 1))])[:, column]
+    terms = np.hstack([z, np.ones((len(z), 1))])[:, places[column]]
     if ids is not None:
         terms *= coefficients[:, ids]
     adder = sparse.csr_array((value, (row, np.arange(len(row)))), (form.rows, len(row)))
     return (adder @ terms.T).T
-
-
-def _computed_by_pymc(
-    traced: TracedModel, names: list[str], values: Mapping[str, Array]
-) -> dict[str, Array]:
-    """Leave to PyTensor the Deterministics that cannot be traced, such as ``z[z > 0].sum()``."""
-    model = traced.model
-    outputs = [model.named_vars[name] for name in names]
-    # The data is given as it was traced, because the model may have changed since.
-    data = [*model.observed_RVs, *(v for v in ancestors(outputs) if is_shared_array(v))]
-    fixed = [constant(traced.tracer(v)).astype(v.dtype) for v in data]
-    free = [values[rv.name].astype(rv.dtype, copy=False) for rv in model.free_RVs]
-    # A `.dist()` draws from a new generator. Its seed follows from the draws, and so from theirs.
-    rng = np.random.default_rng([zlib.crc32(np.ascontiguousarray(x)) for x in free])
-    used = [v for v in ancestors(outputs) if v.owner is None and isinstance(v.type, RandomType)]
-    generators = {v: pytensor.shared(own) for v, own in zip(used, rng.spawn(len(used)))}
-    with pytensor.config.change_flags(cxx=""):
-        blanks = {v: v.type() for v in (*model.free_RVs, *data)}
-        outputs = clone_replace(outputs, blanks | generators)
-        function = pytensor.function(
-            list(blanks.values()),
-            outputs,
-            updates=collect_default_updates(outputs),
-            mode=Mode(linker="py", optimizer=None),
-            on_unused_input="ignore",
-        )
-    shape = free[0].shape[:2]
-    computed = [function(*(x[(*at, ...)] for x in free), *fixed) for at in np.ndindex(shape)]
-    return {
-        name: np.reshape(column, (*shape, *np.shape(column[0])))
-        for name, column in zip(names, zip(*computed))
-    }

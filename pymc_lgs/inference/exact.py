@@ -5,6 +5,7 @@ from typing import Any
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.model.copies import leaving_out
 from pymc_lgs.model.snapshot import frozen
 from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.runtime.process import public
@@ -22,6 +23,7 @@ def posterior(model: PyMCModel | None = None) -> Posterior:
     Returns
     -------
     Posterior
+        Without any variable that no data depend on and that is not Gaussian. `sample` draws those.
 
     Raises
     ------
@@ -56,4 +58,5 @@ def _exact(model: Any) -> TracedModel:
     analysis, traced = examine(root_model(model))
     if traced is None or analysis.kind != "exact":
         raise analysis.refusal("The posterior of this model is not Gaussian.")
+    traced.model, traced.predictive = leaving_out(traced.model, traced.predictive), {}
     return frozen(traced)

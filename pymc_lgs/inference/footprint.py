@@ -4,12 +4,12 @@ The factors lie a little under measured peaks, so that a run which fits is not r
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import Node, ordered
-from pymc_lgs.model.traced import TracedModel, UnreadableModelError
+from pymc_lgs.inference.forward import traceable
+from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.runtime.memory import SMALLER_MATRIX, fits, require_memory
 
 _STATISTICS = 12  # for each draw, with the weights of proposals
@@ -55,8 +55,4 @@ def _working_floats(node: Node) -> float:
 
 def _size(traced: TracedModel, names: Sequence[str]) -> int:
     """Return the number of elements in those of the variables whose shape can be traced."""
-    total = 0
-    for name in names:
-        with suppress(UnreadableModelError, ValueError):
-            total += traced.node(name).size
-    return total
+    return sum(node.size for node in traceable(traced, names).values())

@@ -59,7 +59,8 @@ class Samplers:
         self._marginal = marginal = Marginal(split)
         self._target, self._rng, self._settings = MarginalTarget(marginal), rng, settings
         self._draws, self._chains = settings["draws"], settings["chains"]
-        self._names, self._count = names, self._draws * self._chains
+        self._count = self._draws * self._chains
+        self._recorder = Recorder(split, names, self._count, rng)
         self._modes: tuple[Mode, ...] = ()
 
     @cached_property
@@ -91,7 +92,8 @@ class Samplers:
 
     def _in_all(self, seconds: float) -> float:
         """Add the time for the latents to that of a sampler."""
-        return seconds + self._marginal.integrator.draw_cost * self._count
+        each = self._marginal.integrator.draw_cost if len(self._recorder.wanted) else 0.0
+        return seconds + each * self._count
 
     def _completed(
         self, sampler: Callable[[float, Report], _LabelledChains], seconds: float
@@ -99,7 +101,7 @@ class Samplers:
         """Draw the hyperparameters with `sampler`, and then the latents."""
         began, marginal, split = time.perf_counter(), self._marginal, self._marginal.split
         chains, draws, count, settings = self._chains, self._draws, self._count, self._settings
-        recorder = Recorder(split, self._names, count)
+        recorder = self._recorder
         marginal.budget.renew(self._in_all(seconds))
         shown = settings["progressbar"] and not settings.get("quiet")
         with marginal.threads(), progress_bar(shown, settings.get("progressbar_theme")) as show:

@@ -1,6 +1,6 @@
 """The density of the hyperparameters with the latents integrated out, and the way back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,17 +13,15 @@ from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import Node, literal, ordered
-from pymc_lgs.inference.draws import Recorder, chunks
+from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.problem.parametric import ParametricProblem
-from pymc_lgs.runtime import blas
+from pymc_lgs.runtime import blas, chunks
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices, run_random
 
 _SECONDS_PER_ELEMENT = 1e-9
 _THREADED_SECONDS = 0.1
 _COSTLY_WIDTH = 2**15
-_JOB_ELEMENTS = 2**19
 _LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
 
 type Integrate = Callable[[Array, Array], Array]
@@ -108,7 +106,7 @@ class Marginal:
     def integrated(self, integrate: Integrate, theta: Array) -> Array:
         """Return `log_density`, with the integrals over the latents from `integrate`."""
         values = np.empty(len(theta))
-        for rows in chunks(len(theta), self.split.evaluation.width):
+        for rows in chunks.batches(len(theta), self.split.evaluation.width):
             rest, coefficients = self.split.evaluate(theta[rows])
             possible = np.isfinite(rest)
             values[rows] = rest
@@ -123,76 +121,6 @@ class Marginal:
             self.split.verify(theta)
         self._centre(self.split.coefficients(theta[None])[0])
 
-    def _completed(
-        self,
-        given: dict[Node, Array],
-        count: int,
-        outputs: Sequence[Node],
-        width: int,
-        rng: np.random.Generator,
-    ) -> Iterator[tuple[Array, list[Array]]]:
-        """Draw the latents exactly for each draw of the hyperparameters, a chunk at a time.
-
-        Parameters
-        ----------
-        given : dict
-            A batch of `count` draws for the input, or else the value, of each hyperparameter.
-        outputs : sequence of Node
-            Functions of the hyperparameters to evaluate along the way.
-        width : int
-            How many elements the caller takes up for each draw.
-
-        Yields
-        ------
-        ndarray, list of ndarray
-            Rows of the problem's unknowns, and a batch for each of `outputs`.
-        """
-        nodes = self.split.coefficient_nodes
-        plan = Evaluator([*nodes, *outputs], list(given))
-        flat = side_by_side(list(given.values()), count)
-        for rows in chunks(count, width):
-            # A Markov chain repeats itself, and a repeat needs no new factorisation.
-            moved = np.append(True, (np.diff(flat[rows], axis=0) != 0).any(axis=1))
-            starts = np.flatnonzero(moved)
-            repeats = np.diff(starts, append=len(moved))
-            z, batches = self._draw(
-                plan, [batch[rows][starts] for batch in given.values()], repeats, rng
-            )
-            if not np.isfinite(z).all():
-                raise ValueError("Some draws of the hyperparameters have no density in this model.")
-            yield z, batches if moved.all() else [batch.repeat(repeats, 0) for batch in batches]
-
-    def _draw(
-        self, plan: Evaluator, given: list[Array], repeats: Array, rng: np.random.Generator
-    ) -> tuple[Array, list[Array]]:
-        """Return draws, and the outputs of `plan` that follow the coefficients."""
-        first = len(self.split.coefficient_nodes)
-        # Kernels are shared out among threads a few at a time, so that each stays in cache.
-        costly = plan.width > _COSTLY_WIDTH
-        jobs = (
-            row_slices(len(repeats), _JOB_ELEMENTS // plan.width)
-            if costly
-            else chunks(len(repeats), plan.width)
-        )
-        done: dict[int, list[Array]] = {}
-
-        def work(job: slice, rng: np.random.Generator) -> None:
-            batches, count = plan(*(batch[job] for batch in given)), len(repeats[job])
-            z = self.integrator.draw(side_by_side(batches[:first], count), repeats[job], rng)
-            done[job.start] = [
-                z,
-                *(np.broadcast_to(b, (count, *b.shape[1:])) for b in batches[first:]),
-            ]
-
-        if costly:
-            run_random(work, jobs, self.cost * len(repeats), rng)
-        else:
-            for job in jobs:
-                work(job, rng)
-        parts = zip(*(done[job.start] for job in jobs))
-        z, *batches = (part[0] if len(part) == 1 else np.concatenate(part) for part in parts)
-        return z, batches
-
     def record(
         self,
         recorder: Recorder,
@@ -201,10 +129,58 @@ class Marginal:
         rng: np.random.Generator,
         progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        """Record every variable for each draw in `given`."""
-        for z, needed in self._completed(given, count, recorder.needs, recorder.width, rng):
-            recorder.record(z, needed)
-            progress(recorder.filled / count)
+        """Draw the latents that `recorder` wants, for each draw of the hyperparameters.
+
+        `given` holds `count` draws for the input, or else the value, of each hyperparameter.
+        """
+        nodes = self.split.coefficient_nodes if len(recorder.wanted) else []
+        plan = Evaluator([*nodes, *recorder.needs], list(given))
+        flat = side_by_side(list(given.values()), count)
+        for rows in chunks.batches(count, recorder.width):
+            # A Markov chain repeats itself, and a repeat needs no new factorisation.
+            moved = np.append(True, (np.diff(flat[rows], axis=0) != 0).any(axis=1))
+            starts = np.flatnonzero(moved)
+            repeats = np.diff(starts, append=len(moved))
+            distinct = [batch[rows][starts] for batch in given.values()]
+            z, *needed = self._draw(plan, distinct, repeats, recorder.wanted, rng)
+            if not np.isfinite(z).all():
+                raise ValueError("Some draws of the hyperparameters have no density in this model.")
+            recorder.record(
+                rows, z, needed if moved.all() else [x.repeat(repeats, 0) for x in needed]
+            )
+            progress(rows.stop / count)
+
+    def _draw(
+        self,
+        plan: Evaluator,
+        given: list[Array],
+        repeats: Array,
+        wanted: Array,
+        rng: np.random.Generator,
+    ) -> list[Array]:
+        """Return draws, and the outputs of `plan` that follow any coefficients."""
+        first = len(self.split.coefficient_nodes) if len(wanted) else 0
+        done: dict[int, list[Array]] = {}
+
+        def work(job: slice, rng: np.random.Generator) -> None:
+            values, count = plan(*(batch[job] for batch in given)), len(repeats[job])
+            z = np.empty((repeats[job].sum(), 0))
+            if first:
+                z = self.integrator.draw(side_by_side(values[:first], count), repeats[job], rng, wanted)
+            done[job.start] = [
+                z,
+                *(np.broadcast_to(x, (count, *x.shape[1:])) for x in values[first:]),
+            ]
+
+        if plan.width > _COSTLY_WIDTH:
+            # Kernels are shared out among threads a few at a time, so that each stays in cache.
+            jobs = chunks.slices(len(repeats), plan.width / 8)
+            chunks.run_random(work, jobs, self.cost * len(repeats), rng)
+        else:
+            for job in (jobs := chunks.batches(len(repeats), plan.width)):
+                work(job, rng)
+        parts = zip(*(done[job.start] for job in jobs))
+        return [part[0] if len(part) == 1 else np.concatenate(part) for part in parts]
 
 
 class MarginalGradient:
@@ -242,7 +218,7 @@ class MarginalGradient:
 
     def __call__(self, theta: Array) -> tuple[Array, Array]:
         """Return the log density of each row, and its gradient. An angle may take any value."""
-        pieces = chunks(len(theta), self._forward.width + self._backward.width)
+        pieces = chunks.batches(len(theta), self._forward.width + self._backward.width)
         values, slopes = map(np.concatenate, zip(*(self._at(theta[rows]) for rows in pieces)))
         # Guards double the cost of the way back, and few models need them.
         if not self._guarded and (np.isfinite(values) & np.isnan(slopes.sum(axis=1))).any():

@@ -10,7 +10,7 @@ import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
 
 from pymc_lgs.analysis.omissions import require_icar_factors
-from pymc_lgs.analysis.partition import examine
+from pymc_lgs.analysis.partition import examine, fitted
 from pymc_lgs.analysis.split import SplitModel, total
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
@@ -26,8 +26,8 @@ from pymc_lgs.inference.provenance import (
     variable_draws,
 )
 from pymc_lgs.inference.results import Labels, reported
-from pymc_lgs.model.far_inputs import with_centred_kernels
-from pymc_lgs.model.traced import PyMCModel, root_model
+from pymc_lgs.model.copies import with_centred_kernels
+from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public
 
@@ -101,6 +101,12 @@ def split_model(model: Any) -> SplitModel:
     return SplitModel(traced, analysis.gaussian)
 
 
+def fitted_split(traced: TracedModel) -> SplitModel:
+    """Return the `SplitModel` of what `sample` fits of a whole model."""
+    found, fit = fitted(traced)
+    return SplitModel(fit, found.gaussian)
+
+
 def hyperparameter_draws(idata: xr.DataTree, split: SplitModel) -> dict[Node, Array]:
     """Return a trace's draws of each hyperparameter's value, chain after chain."""
     return variable_draws(idata, split.traced, split.hyperparameters)
@@ -112,7 +118,7 @@ def recovered(
     """Return a copy of a trace of the hyperparameters, with the named variables."""
     source, given = idata["posterior"], hyperparameter_draws(idata, split)
     chains, draws = source.sizes["chain"], source.sizes["draw"]
-    recorder = Recorder(split, names, chains * draws)
+    recorder = Recorder(split, names, chains * draws, rng)
     marginal_near(split, given).record(recorder, given, chains * draws, rng)
     whole = Labels(split.traced).tree(recorder.result(chains, draws), {})
     whole["posterior"].attrs.update(source.attrs)

@@ -1,7 +1,7 @@
 """The options of `pm.sample`: which are valid, who can honour them, and what they add."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -112,9 +112,19 @@ def needing_pymc(settings: Mapping[str, Any]) -> list[str]:
     return sorted({*own, *_converter_options(settings)} - {"save_warmup"})
 
 
-def for_pymc(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments for `pm.sample`, without those that are applied afterwards."""
+def for_pymc(settings: Mapping[str, Any], absent: Collection[str]) -> dict[str, Any]:
+    """Return the arguments for `pm.sample`, without those that are applied afterwards.
+
+    `absent` are the names, transformed or not, of the variables that its model lacks.
+    """
     arguments = {**settings, "idata_kwargs": _converter_options(settings)}
+
+    def present(start: Any) -> Any:
+        return start and {k: v for k, v in start.items() if getattr(k, "name", k) not in absent}
+
+    if absent and (initvals := settings.get("initvals")):
+        one = isinstance(initvals, Mapping)
+        arguments["initvals"] = present(initvals) if one else list(map(present, initvals))
     arguments.pop("target_accept", None)
     # PyMC would choose nutpie, which ignores the first kind of option and rejects the second.
     if (

@@ -13,13 +13,13 @@ import xarray as xr
 
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError, quoted
-from pymc_lgs.gaussian import Gaussian, Layout, deviations
+from pymc_lgs.gaussian import Gaussian, Layout
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.trace import RANDOM
 from pymc_lgs.inference import absorbed, storage
-from pymc_lgs.inference.draws import Recorder, require_counts
+from pymc_lgs.inference.draws import Recorder, record_exact, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported, summary_table
 from pymc_lgs.inference.reuse import declare
@@ -161,12 +161,9 @@ class Posterior:
         self._checksums.check()
         began, rng, count = time.perf_counter(), np.random.default_rng(random_seed), draws * chains
         with self._lock:
-            recorder = Recorder(self._split, reported(self._model, var_names), count)
-            mean, needed = self._solution.mean, self._split.plan(recorder.needs)()
-        for rows in batches(count, recorder.width):
-            z = deviations(self._solution, rows.stop - rows.start, rng)
-            z += mean
-            recorder.record(z, needed)
+            recorder = Recorder(self._split, reported(self._model, var_names), count, rng)
+            needed = self._split.plan(recorder.needs)()
+        record_exact(recorder, self._solution, needed, count, rng)
         return self._labels.tree(
             recorder.result(chains, draws),
             {"diverging": np.zeros((chains, draws), bool)},

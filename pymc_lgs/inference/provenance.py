@@ -236,6 +236,8 @@ def _agree(recorded: Array, computed: Array) -> bool:
 
 def _is_conclusive(idata: xr.DataTree, split: SplitModel, has_joint: bool) -> bool:
     """Whether the recorded log density must be one of those that have been tried."""
+    if split.traced.predictive:  # a sampler may have had them in its density
+        return False
     library = idata["posterior"].attrs.get("inference_library")
     if library == "pymc_lgs":
         return True

@@ -16,6 +16,7 @@ import xarray as xr
 
 from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.partition import Partition
+from pymc_lgs.analysis.predictive import without
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import Funnel, SamplerFailed, TooLargeError, quoted
 from pymc_lgs.graph.gradient import gradients
@@ -25,9 +26,10 @@ from pymc_lgs.graph.ops import Opaque
 from pymc_lgs.graph.scan import Loop
 from pymc_lgs.inference import options
 from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
+from pymc_lgs.inference.forward import Forward
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.results import reported
-from pymc_lgs.model.far_inputs import with_centred_kernels
+from pymc_lgs.model.copies import leaving_out, with_centred_kernels
 from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Seed
@@ -161,8 +163,8 @@ def _no_option_of_pymc(job: Job) -> str | None:
     return f"only `pm.sample` honours {quoted(names)}" if names else None
 
 
-def _gaussian_throughout(job: Job) -> str | None:
-    names = job.partition.remaining
+def _gaussian_or_without_data(job: Job) -> str | None:
+    names = [name for name in job.partition.remaining if name not in job.partition.predictive]
     return f"the posterior is not Gaussian in {quoted(names)}" if names else None
 
 
@@ -219,21 +221,36 @@ def _differentiable(job: Job) -> str | None:
 
 
 def _exactly(job: Job) -> xr.DataTree:
-    exact = Posterior(SplitModel(job.traced, job.partition.gaussian), lasting=False)
+    traced = (
+        without(job.traced, job.partition.predictive) if job.partition.remaining else job.traced
+    )
+    exact = Posterior(SplitModel(traced, list(traced.variables)), lasting=False)
     return exact.sample(job.settings["draws"], job.settings["chains"], job.rng, job.names)
 
 
 def _by_pymc(job: Job) -> Any:
+    model, names = leaving_out(job.model, job.traced.predictive if job.traced else ()), job.names
     if job.traced:
-        require_room_for_pymc(job.traced, job.names, job.settings)
+        require_room_for_pymc(job.traced, names, job.settings)
+    if later := [name for name in names if name not in model.named_vars]:
+        forward = Forward(job.traced, later)
+        parents = [variable.rv.name for variable in forward.parents] or [model.free_RVs[0].name]
+        names = reported(model, [*(name for name in names if name not in later), *parents])
     # PyMC takes a list of seeds, but not an array.
     seed = job.random_seed.tolist() if isinstance(job.random_seed, np.ndarray) else job.random_seed
-    return pm.sample(
-        model=with_centred_kernels(job.model),
+    idata = pm.sample(
+        model=with_centred_kernels(model),
         random_seed=seed,
-        var_names=None if job.names == reported(job.model, None) else job.names,
-        **options.for_pymc(job.settings),
+        var_names=None if names == reported(model, None) else names,
+        **options.for_pymc(job.settings, _variable_names(job.model) - _variable_names(model)),
     )
+    if later:
+        idata["posterior"] = forward.added_to(idata["posterior"].to_dataset(), job.rng)[job.names]
+    return idata
+
+
+def _variable_names(model: pm.Model) -> set[str]:
+    return {variable.name for variable in (*model.free_RVs, *model.value_vars)}
 
 
 _OURS = (_no_option_of_pymc, _readable)
@@ -246,8 +263,8 @@ _HANDS_OVER = (
 ROUTES = (
     Route(
         "exact",
-        "Draws independently from the Gaussian posterior.",
-        (*_OURS, _gaussian_throughout),
+        "Draws independently from the posterior.",
+        (*_OURS, _gaussian_or_without_data),
         _exactly,
     ),
     Route(
@@ -275,7 +292,7 @@ FALLBACK = Route("pm.sample", "Hands the model to PyMC.", (), _by_pymc)
 
 def candidates(job: Job) -> list[Route]:
     """Return our routes in the order for this job, or raise if no sampler would be right."""
-    if job.traced and job.partition.remaining:
+    if job.traced and _gaussian_or_without_data(job):
         require_icar_factors(job.traced)
         if job.settings.get("step") is None:  # a step method of the user's may visit them
             require_no_point_masses(job.traced)

@@ -8,6 +8,7 @@ import xarray as xr
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.inference import bambi, options, routes
 from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.forward import UndrawableError
 from pymc_lgs.inference.options import Additions
 from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
 from pymc_lgs.runtime import blas
@@ -69,7 +70,15 @@ def sample(
     model = root_model(model)
     settings = options.checked(kwargs, model)
     additions = Additions(model, var_names, settings)
-    with blas.at_most(options.thread_limit(settings)):
-        job = routes.Job(model, *examine(model), additions.names, settings, random_seed)
-    idata = routes.run(job)
+
+    def drawn(whole: bool) -> Any:
+        with blas.at_most(options.thread_limit(settings)):
+            examined = examine(model, whole)
+        return routes.run(routes.Job(model, *examined, additions.names, settings, random_seed))
+
+    try:
+        # PyMC's traces, warm-up and step methods are those of the whole model.
+        idata = drawn(whole=bool(options.needing_pymc(settings)))
+    except UndrawableError:
+        idata = drawn(whole=True)  # the variable bounds its parents after all
     return additions.added_to(idata) if isinstance(idata, xr.DataTree) else idata

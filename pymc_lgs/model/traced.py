@@ -132,6 +132,8 @@ class TracedModel:
         The free variables, in the model's order.
     terms : list of Term
         The log density over the variables' inputs, Jacobians included.
+    predictive : dict
+        The variables that a fit has set aside, each with its terms. None, as the model is read.
     """
 
     def __init__(
@@ -141,6 +143,7 @@ class TracedModel:
         self.tracer = Tracer()
         self.variables: dict[str, Variable] = {}
         self.terms: list[Term] = []
+        self.predictive: dict[str, tuple[Variable, list[Node]]] = {}
         self._whitened: set[Any] = set()
         self._data_bearing = set(model.observed_RVs)
 

@@ -24,15 +24,20 @@ from pymc_lgs.analysis.split import side_by_side
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
-from pymc_lgs.graph.node import Node, Shape
+from pymc_lgs.graph.evaluate import Evaluator
+from pymc_lgs.graph.node import Node, Shape, ordered
+from pymc_lgs.graph.scan import Loop
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.model.lineage import operation
 from pymc_lgs.problem.parametric import ParametricProblem
 from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
+from pymc_lgs.runtime import chunks
 from pymc_lgs.runtime.arrays import Array
 
 _LOST_VARIANCE = 1e-6
+_FEWEST_DRAWS = 32
+_SECONDS_PER_ELEMENT = 2e-9
 
 type Draw = Callable[[np.random.Generator, Shape, Sequence[Array]], Array]
 
@@ -59,6 +64,47 @@ class Fresh(NamedTuple):
     draw: Draw
     density: Node | None = None
     is_threadsafe: bool = False
+
+
+class FreshDraws:
+    """Draws `fresh` in turn, and evaluates `outputs`, for batches of the nodes in `given`."""
+
+    def __init__(
+        self, outputs: Sequence[Node], fresh: Sequence[Fresh], given: Sequence[Node]
+    ) -> None:
+        self._outputs, self._steps, known = outputs, [], list(given)
+        for item in fresh:
+            self._steps.append((item, Evaluator(item.needs, known)))
+            known.append(item.input)
+        self._last = Evaluator(outputs, known)
+        plans = [self._last, *(plan for _, plan in self._steps)]
+        self._width = 1 + sum(plan.width for plan in plans)
+        self._work = sum(node.size for node in outputs) + sum(plan.work for plan in plans)
+        # A user's operation might keep state.
+        read = [*outputs, *(node for item in fresh for node in item.needs)]
+        below = ordered(read, lambda node: node.inputs if node.sources else ())
+        foreign = any(node.sources and isinstance(node.op, ops.Opaque | Loop) for node in below)
+        self._is_threadsafe = not foreign and all(item.is_threadsafe for item in fresh)
+
+    def __call__(self, given: Sequence[Array], count: int, rng: np.random.Generator) -> list[Array]:
+        """Return `count` draws of each output."""
+        drawn = [np.empty((count, *node.shape), node.dtype) for node in self._outputs]
+
+        def fill(rows: slice, rng: np.random.Generator) -> None:
+            batches = [batch[rows] for batch in given]
+            for item, plan in self._steps:
+                size = (rows.stop - rows.start, *item.input.shape)
+                batches.append(item.draw(rng, size, plan(*batches)))
+            for store, batch in zip(drawn, self._last(*batches)):
+                store[rows] = batch
+
+        most = chunks.BATCH_FLOATS // self._width
+        if self._is_threadsafe:
+            jobs = chunks.slices(count, self._width / 8, min(_FEWEST_DRAWS, most))
+            chunks.run_random(fill, jobs, _SECONDS_PER_ELEMENT * count * self._work, rng)
+        else:
+            chunks.run_random(fill, chunks.row_slices(count, most), 0.0, rng)
+        return drawn
 
 
 def is_elementwise(rv: Any, tracer: Tracer) -> bool:

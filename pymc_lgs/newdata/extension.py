@@ -9,7 +9,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.tensor.random.basic import MvNormalRV
 
-from pymc_lgs.analysis.partition import distribution_name
+from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.analysis.split import total
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees

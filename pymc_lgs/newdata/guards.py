@@ -11,7 +11,7 @@ from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.subtensor import Subtensor
 
-from pymc_lgs.analysis.partition import distribution_name
+from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import FLOAT, Node

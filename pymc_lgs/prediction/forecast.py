@@ -10,25 +10,18 @@ import numpy as np
 
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph import ops
-from pymc_lgs.graph.evaluate import Evaluator, constant
-from pymc_lgs.graph.node import Node, UntraceableError, ordered
-from pymc_lgs.graph.scan import Loop
+from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.node import Node, UntraceableError
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.lineage import lineage
 from pymc_lgs.model.snapshot import Snapshot
 from pymc_lgs.newdata.change import Change, require_observations
-from pymc_lgs.newdata.continuation import Fresh
+from pymc_lgs.newdata.continuation import Fresh, FreshDraws
 from pymc_lgs.newdata.extension import ExtendedModel
 from pymc_lgs.newdata.guards import joined
 from pymc_lgs.newdata.merging import Axis, Merged
-from pymc_lgs.runtime import chunks
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices
 from pymc_lgs.runtime.memory import require_memory
-
-_MOST_FLOATS = 2**22
-_FEWEST_DRAWS = 32
-_SECONDS_PER_ELEMENT = 2e-9
 
 
 def requested(change: Change, var_names: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
@@ -140,34 +133,9 @@ class PredictedNodes:
             f"Storing {count:,} draws of {stored:,} values",
             "Ask for fewer draws, choose `var_names`, or read means and sds from `lgs.predictive`.",
         )
-        inputs = [*given, *(fresh.input for fresh in self.fresh)]
-        plans = [Evaluator(fresh.needs, inputs) for fresh in self.fresh]
-        last = Evaluator(list(self.nodes.values()), inputs)
-        drawn = {name: np.empty((count, *n.shape), n.dtype) for name, n in self.nodes.items()}
-
-        def fill(rows: slice, rng: np.random.Generator) -> None:
-            batches = [batch[rows] for batch in given.values()]
-            for fresh, plan in zip(self.fresh, plans):
-                size = (rows.stop - rows.start, *fresh.input.shape)
-                batches.append(fresh.draw(rng, size, plan(*batches)))
-            for (name, store), batch in zip(drawn.items(), last(*batches)):
-                store[rows] = require_finite(name, batch)
-
-        width = 1 + sum(plan.width for plan in (*plans, last))
-        if self._is_threadsafe():
-            jobs = chunks.slices(count, width / 8, min(_FEWEST_DRAWS, _MOST_FLOATS // width))
-            seconds = _SECONDS_PER_ELEMENT * count * (stored + last.work)
-        else:
-            jobs, seconds = row_slices(count, _MOST_FLOATS // width), 0.0
-        chunks.run_random(fill, jobs, seconds, rng)
-        return drawn
-
-    def _is_threadsafe(self) -> bool:
-        """Whether nothing that a draw runs may keep state, as a user's operation might."""
-        outputs = [*self.nodes.values(), *(node for fresh in self.fresh for node in fresh.needs)]
-        below = ordered(outputs, lambda node: node.inputs if node.sources else ())
-        foreign = any(node.sources and isinstance(node.op, ops.Opaque | Loop) for node in below)
-        return not foreign and all(fresh.is_threadsafe for fresh in self.fresh)
+        draws = FreshDraws(list(self.nodes.values()), self.fresh, list(given))
+        drawn = draws(list(given.values()), count, rng)
+        return {name: require_finite(name, batch) for name, batch in zip(self.nodes, drawn)}
 
     def _extended(self, variables: list[Any], merged: Merged) -> list[ExtendedModel]:
         extensions = [ExtendedModel(merged, v, self._point, self._noise) for v in _readings(merged)]

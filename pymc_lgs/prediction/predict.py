@@ -10,7 +10,7 @@ import pytensor.scalar as ps
 import xarray as xr
 
 from pymc_lgs.analysis.extract.extraction import Extraction
-from pymc_lgs.analysis.partition import examine, partition
+from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError
 from pymc_lgs.gaussian import Gaussian
@@ -20,7 +20,7 @@ from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import ordered
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.exact import posterior
-from pymc_lgs.inference.marginalize import hyperparameter_draws, recovered
+from pymc_lgs.inference.marginalize import fitted_split, hyperparameter_draws, recovered
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.provenance import (
     is_sampled,
@@ -190,7 +190,7 @@ def _fit(model: Any) -> Iterator[tuple[Any, TracedModel, frozenset[str], SplitMo
         with model.opened() as (split, forgotten):
             yield model, split.traced, forgotten, split
         return
-    analysis, traced = examine(root_model(model))
+    analysis, traced = examine(root_model(model), whole=True)
     if traced is None:
         raise analysis.refusal("This model cannot be read.")
     yield traced.model, traced, frozenset(), None
@@ -232,7 +232,7 @@ def _completed(
     complete, sampled = all(name in idata["posterior"] for name in names), is_sampled(idata)
     if complete and not sampled:
         return idata
-    split = own or SplitModel(traced, partition(traced).gaussian)
+    split = own or fitted_split(traced)
     if sampled and all(v.rv.name in idata["posterior"] for v in split.hyperparameters):
         confirmed = require_posterior(idata, split, hyperparameter_draws(idata, split))
         if complete and not confirmed:

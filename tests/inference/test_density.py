@@ -13,7 +13,7 @@ from scipy import special, stats
 import pymc_lgs as lgs
 from pymc_lgs.inference.marginal import Marginal, MarginalGradient
 from pymc_lgs.inference.marginalize import split_model
-from pymc_lgs.model.far_inputs import with_centred_kernels
+from pymc_lgs.model.copies import with_centred_kernels
 from tests.oracle import PYTHON
 
 Y = np.array([0.3, 1.2, 2.0])

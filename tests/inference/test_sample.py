@@ -14,6 +14,7 @@ from scipy import special, stats
 import pymc_lgs as lgs
 from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.inference import draws as draws_module
+from pymc_lgs.runtime import chunks
 from pymc_lgs.samplers.independence import sampler as independence
 
 EFFECT = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
@@ -164,7 +165,7 @@ def test_interrupt_returns_the_finished_chains(monkeypatch):
             raise KeyboardInterrupt
         record(self, *arguments)
 
-    monkeypatch.setattr(draws_module, "_CHUNK_ELEMENTS", 4000)
+    monkeypatch.setattr(chunks, "BATCH_FLOATS", 4000)
     whole = lgs.sample(model=schools(), **QUIET)
     monkeypatch.setattr(draws_module.Recorder, "record", interrupted)
     with pytest.warns(UserWarning, match="Interrupted"):
