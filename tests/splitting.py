@@ -6,7 +6,7 @@ from pymc_lgs.inference.marginal import Marginal
 
 
 def conditional_of(model):
-    analysis, traced = examine(model)
+    analysis, traced = examine(model, whole=True)
     return SplitModel(traced, analysis.gaussian)
 
 

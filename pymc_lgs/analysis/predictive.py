@@ -10,7 +10,6 @@ from copy import copy
 import numpy as np
 import pytensor.scalar as ps
 from pymc.distributions.distribution import PartialObservedRV
-from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.traversal import ancestors
 
 from pymc_lgs.analysis.priors import distribution_name, is_improper, is_normalised

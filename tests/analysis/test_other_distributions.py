@@ -22,7 +22,7 @@ def test_the_density_is_pymcs(name, observed):
         a = pm.HalfNormal("a")
         other = getattr(pm, name)("other", **parameters(a), **role)
         pm.Normal("y", pm.Normal("z"), a, observed=REALS)
-    analysis, traced = examine(model)
+    analysis, traced = examine(model, whole=True)
     assert list(analysis.gaussian) == ["z"]
     conditional = SplitModel(traced, ["z"])
     theta = conditional.start + 0.1 * ~conditional.discrete

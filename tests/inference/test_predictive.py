@@ -1,4 +1,4 @@
-"""Variables that no data depend on stay out of the fit, and are drawn from the right conditional."""
+"""Variables that no data depend on stay out of the fit, and are drawn from their conditional."""
 
 import pickle
 
@@ -70,7 +70,10 @@ LEAVES = {
         lambda m, s: pm.Categorical("z", logit_p=pt.stack([0, m])),
         lambda m, s: 1 / (1 + np.exp(-m)),
     ),
-    "Dirichlet": (lambda m, s: pm.Dirichlet("z", pt.stack([1, 1 + s])), lambda m, s: (1 + s) / (2 + s)),
+    "Dirichlet": (
+        lambda m, s: pm.Dirichlet("z", pt.stack([1, 1 + s])),
+        lambda m, s: (1 + s) / (2 + s),
+    ),
     "Mixture": (
         lambda m, s: pm.NormalMixture("z", [0.2, 0.8], pt.stack([m, 3]), s),
         lambda m, s: 0.2 * m + 2.4,
