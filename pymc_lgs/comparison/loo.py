@@ -9,8 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from pymc_lgs.analysis.partition import partition
-from pymc_lgs.analysis.split import SplitModel, side_by_side
+from pymc_lgs.analysis.split import side_by_side
 from pymc_lgs.comparison.averaging import Averages, averaged, good_k
 from pymc_lgs.comparison.observations import Observations
 from pymc_lgs.comparison.refitting import refitted

@@ -166,7 +166,9 @@ class Marginal:
             values, count = plan(*(batch[job] for batch in given)), len(repeats[job])
             z = np.empty((repeats[job].sum(), 0))
             if first:
-                z = self.integrator.draw(side_by_side(values[:first], count), repeats[job], rng, wanted)
+                z = self.integrator.draw(
+                    side_by_side(values[:first], count), repeats[job], rng, wanted
+                )
             done[job.start] = [
                 z,
                 *(np.broadcast_to(x, (count, *x.shape[1:])) for x in values[first:]),

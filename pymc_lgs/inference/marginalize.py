@@ -45,7 +45,8 @@ def marginalize(model: PyMCModel | None = None) -> pm.Model:
     -------
     pymc.Model
         An ordinary model for `pm.sample`, nutpie or `pm.find_MAP`. It holds the data as it is now.
-        The integral is its Potential ``"marginal_likelihood"``.
+        The integral is its Potential ``"marginal_likelihood"``. Variables that no data depend on
+        are left out too, and `recover` draws them.
 
     Raises
     ------
@@ -93,9 +94,9 @@ def recover(
 
 
 def split_model(model: Any) -> SplitModel:
-    """Return a model's `SplitModel`, or raise if it has no Gaussian variable."""
+    """Return a model's `SplitModel`, or raise if that would leave out no variable."""
     analysis, traced = examine(root_model(model))
-    if traced is None or not analysis.gaussian:
+    if traced is None or not (analysis.gaussian or traced.predictive):
         raise analysis.refusal("No variable of this model can be integrated exactly.")
     require_icar_factors(traced)
     return SplitModel(traced, analysis.gaussian)

@@ -28,7 +28,6 @@ from pymc_lgs.inference.updating import History, updated
 from pymc_lgs.model.traced import UnreadableModelError
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.checksums import Checksums
-from pymc_lgs.runtime.chunks import batches
 from pymc_lgs.runtime.process import public
 
 

@@ -135,8 +135,9 @@ def _check_trace(idata: xr.DataTree, sample_kwargs: dict[str, Any]) -> None:
 
 
 def _solve(model: pm.Model, rng: np.random.Generator) -> Any:
-    kind = lgs.analyze(model).kind
-    if kind == "none" or (kind == "exact" and not bambi.is_bambi(model)):
+    analysis = lgs.analyze(model)
+    whole = analysis.kind == "exact" and not (analysis.predictive or bambi.is_bambi(model))
+    if whole or (analysis.kind == "none" and analysis.route == "pm.sample"):
         return lgs.posterior(bambi.pymc_model(model))
     # These draws are cheap, and having twice as many leaves most of the error to NUTS.
     seed = int(rng.integers(2**31))

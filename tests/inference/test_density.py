@@ -34,7 +34,7 @@ def test_complementary_log_log_failure():
 
 def test_a_share_with_mass_where_it_rounds_to_one():
     with pm.Model():
-        pm.Beta("p", 1, 0.05 * pt.exp(pm.Normal("h", 0, 1e-3)))
+        pm.Potential("fitted", 0 * pm.Beta("p", 1, 0.05 * pt.exp(pm.Normal("h", 0, 1e-3))))
         pm.Normal("y", pm.Normal("z"), observed=0.3)
         assert float((draws()["p"] > 1 - 1e-12).mean()) == approx(1e-12**0.05, abs=0.03)
 

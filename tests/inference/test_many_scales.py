@@ -182,7 +182,8 @@ def test_pymc_gets_the_models_that_it_samples_faster(build, integrates, monkeypa
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_initvals_reveal_a_mode_that_no_search_could_find():
     with scales(25):
-        pm.NormalMixture("x", [0.9, 0.1], [2000, 0], [0.001, 1], initval=0)
+        x = pm.NormalMixture("x", [0.9, 0.1], [2000, 0], [0.001, 1], initval=0)
+        pm.Potential("fitted", 0 * x)
         draws = lgs.sample(initvals=[{"x": 2000.0}, *[{"x": 0.0}] * 3], **QUIET).posterior
     assert_mean(1.0 * (draws.x > 1000), 0.9)
 

@@ -279,7 +279,10 @@ def test_analysis_prints_names_as_text():
     analysis = lgs.analyze(model)
     assert "&lt;i&gt;z" in analysis._repr_html_()
     assert "<i>" not in analysis._repr_html_()
-    assert [line.split()[0] for line in str(analysis).splitlines()[-4:] if line[0] != " "] == ["<i>z", "σ"]
+    assert [line.split()[0] for line in str(analysis).splitlines()[-4:] if line[0] != " "] == [
+        "<i>z",
+        "σ",
+    ]
 
 
 def test_requests_beyond_memory_are_refused():
