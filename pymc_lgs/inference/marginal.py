@@ -74,11 +74,8 @@ class Marginal:
             # The centre itself is often special: a multiplier of exactly zero hides its latents.
             theta = split.start + 0.1 * ~split.discrete
             reference = split.coefficients(theta[None])[0]
-        self._centre(reference)
+        self.integrator = Integrator(self._problem, reference, self.budget.charge)
         self._require_solvable(reference)
-
-    def _centre(self, coefficients: Array) -> None:
-        self.integrator = Integrator(self._problem, coefficients, self.budget.charge)
 
     def _require_solvable(self, coefficients: Array) -> None:
         """Raise the error that an exact model would get, for bad data or an improper posterior."""
@@ -119,7 +116,8 @@ class Marginal:
         """Check the problem against the model at a typical point, and tune to that point."""
         if self._problem is self.split.problem:
             self.split.verify(theta)
-        self._centre(self.split.coefficients(theta[None])[0])
+        if not self.integrator.retune(reference := self.split.coefficients(theta[None])[0]):
+            self.integrator = Integrator(self._problem, reference, self.budget.charge)
 
     def record(
         self,

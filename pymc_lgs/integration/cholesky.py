@@ -30,7 +30,7 @@ class Cholesky(Method):
     ) -> None:
         self.precision, self.plan, self.outputs = precision, plan, outputs
         self.name, self.size = plan.method, precision.size
-        self._series: SeriesDraws | None = None
+        self.series_draws: SeriesDraws | None = None
         self.floats = max(precision.floats, plan.floats)
         if isinstance(plan, EliminationPlan):
             # Sparse steps run along the batch, which must be long enough to fill vector registers.
@@ -102,18 +102,18 @@ class Cholesky(Method):
         solve_cost = (
             self.plan.solve_cost + 3 * costs.SPARSE_PRODUCT * self.precision.terms.table.size
         )
-        self._series = SeriesDraws(self, solve_cost, grams, self.precision.terms, reference)
+        self.series_draws = SeriesDraws(self, solve_cost, grams, self.precision.terms, reference)
 
     @property
     def draw_cost(self) -> float:
         """Roughly the seconds for one draw at new coefficients."""
-        return self.cost if self._series is None else min(self.cost, self._series.cost)
+        return self.cost if self.series_draws is None else min(self.cost, self.series_draws.cost)
 
     def draw(
         self, coefficients: Array, repeats: Array, rng: np.random.Generator, wanted: Array | slice
     ) -> Array:
         """Return ``repeats[b]`` independent draws of the `wanted` latents for each row ``b``."""
-        if self._series is None or not self._series.pays(repeats):
+        if self.series_draws is None or not self.series_draws.pays(repeats):
             return super().draw(coefficients, repeats, rng, wanted)
-        draws = self._series.draw(coefficients, repeats, rng, wanted)
+        draws = self.series_draws.draw(coefficients, repeats, rng, wanted)
         return self.redraw_missing(draws, coefficients, repeats, rng, wanted)

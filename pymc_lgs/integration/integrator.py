@@ -98,6 +98,17 @@ class Integrator:
         self.cost, self.gradient_cost = usual.cost, usual.gradient_cost
         self.draw_cost, self.method = usual.draw_cost, usual.name
 
+    def retune(self, reference: Array) -> bool:
+        """Move to another reference, if that takes no new set-up, and say whether it did."""
+        if self.fast is self._exact or self._basis.origin is not None or self.ill_conditioned:
+            return False
+        with np.errstate(all="ignore"), blas.single_threaded():
+            if not self.fast.error(reference) <= _COMFORTABLE:
+                return False
+        if isinstance(self.fast, Cholesky) and (series := self.fast.series_draws):
+            self.fast.draw_near(reference, series.grams)
+        return True
+
     def estimate(self, coefficients: Array) -> tuple[Array, Array]:
         """Return the log normalisers that the fast method alone gives, and their errors."""
         values, errors = self.fast.estimate(coefficients)

@@ -44,7 +44,7 @@ class SeriesDraws:
     def __init__(
         self, method: Method, solve_cost: float, grams: list[Gram], terms: Terms, reference: Array
     ) -> None:
-        self._method, self._grams, self._terms, self._reference = method, grams, terms, reference
+        self._method, self.grams, self._terms, self._reference = method, grams, terms, reference
         self._solve_cost, self.cost = solve_cost, _USUAL_SOLVES * solve_cost
 
     def pays(self, repeats: Array) -> bool:
@@ -80,7 +80,7 @@ class SeriesDraws:
     def series(self) -> "_Series | None":
         """The series, unless the precision is no reweighted sum of squares."""
         with np.errstate(all="ignore"), blas.single_threaded():
-            if (weights := reweighting(self._grams, self._method.size, self._reference)) is None:
+            if (weights := reweighting(self.grams, self._method.size, self._reference)) is None:
                 return None
             factor = self._method.factor(self._reference[None])
             return _Series(factor, weights, self._terms, self._reference)
