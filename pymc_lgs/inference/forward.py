@@ -2,28 +2,34 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 import pytensor
 import xarray as xr
+from pymc.distributions.continuous import InterpolatedRV
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.multivariate import StickBreakingWeightsRV
 from pymc.pytensorf import collect_default_updates
 from pytensor.compile.mode import Mode
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
 from pymc_lgs.analysis.split import total
+from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import FLOAT, Node, Shape
-from pymc_lgs.graph.trace import RANDOM
+from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, ordered
+from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.inference.results import Labels
-from pymc_lgs.model.lineage import is_shared_array
+from pymc_lgs.model.lineage import all_inputs, is_shared_array
 from pymc_lgs.model.traced import TracedModel, UnreadableModelError, Variable
 from pymc_lgs.newdata import continuation
-from pymc_lgs.newdata.continuation import Fresh, FreshDraws
+from pymc_lgs.newdata.continuation import Draw, Fresh, FreshDraws
 from pymc_lgs.runtime.arrays import Array
 
 
@@ -102,36 +108,81 @@ class Forward:
 
 
 def _drawn(variable: Variable, terms: list[Node], traced: TracedModel) -> Iterator[Fresh]:
-    """Yield the steps that draw a variable's value, in batches wherever that is possible."""
-    rv, free, value, transform = variable
-    if continuation.is_elementwise(rv, traced.tracer):
-        parameters = continuation.parameters_of(rv, traced.tracer)
-        node, fresh = continuation.elementwise_draw(rv, parameters, value.shape, traced.tracer)
-    elif (
-        transform is None
-        and free.dtype == FLOAT
-        and not Degrees(free.sources).faults(density := total(terms), 2)
-        and not (source := continuation.FromDensity(density, free)).implied
-    ):
-        node, fresh = value, source.fresh
-    else:
-        needs, compute = _in_pytensor(traced, [rv], set(traced.model.basic_RVs) - {rv})
-        node = traced.tracer.input(rv.name, value.shape, value.dtype)
-        fresh = Fresh(node, needs, lambda rng, size, given: compute(given, size[0], rng)[0])
+    """Yield the steps that draw a variable's value, or raise `UndrawableError` as they run."""
+    name, (node, steps) = variable.rv.name, _steps(variable, terms, traced)
 
-    def draw(rng: np.random.Generator, size: Shape, given: Sequence[Array]) -> Array:
+    def guarded(draw: Draw, rng: np.random.Generator, size: Shape, given: Sequence[Array]) -> Array:
         try:
-            return fresh.draw(rng, size, given)
+            return draw(rng, size, given)
         except (ValueError, RuntimeError) as error:
-            raise UndrawableError(rv.name) from error
+            raise UndrawableError(name) from error
 
     def checked(rng: np.random.Generator, size: Shape, given: Sequence[Array]) -> Array:
         if np.isnan(given[0]).any():
-            raise UndrawableError(rv.name)
+            raise UndrawableError(name)
         return given[0]
 
-    yield fresh._replace(draw=draw)
-    yield Fresh(value, [node], checked, is_threadsafe=True)
+    yield from (step._replace(draw=partial(guarded, step.draw)) for step in steps)
+    yield Fresh(variable.value, [node], checked, is_threadsafe=True)
+
+
+def _steps(variable: Variable, terms: list[Node], traced: TracedModel) -> tuple[Node, list[Fresh]]:
+    """Return a draw of a variable and the noise in it, in batches wherever that is possible."""
+    (rv, free, value, transform), tracer = variable, traced.tracer
+    if continuation.is_elementwise(rv, tracer):
+        parameters = continuation.parameters_of(rv, tracer)
+        node, step = continuation.elementwise_draw(rv, parameters, value.shape, tracer)
+        return node, [step]
+    density = total(terms)
+    gaussian = (
+        transform is None and free.dtype == FLOAT and not Degrees(free.sources).faults(density, 2)
+    )
+    if gaussian and not (source := continuation.FromDensity(density, free)).implied:
+        return value, [source.fresh]
+    unnamed, steps = rv.owner.clone().outputs[rv.index], list[Fresh]()
+    unnamed.name = None
+    parents = set(traced.model.basic_RVs) - {rv}
+    with suppress(UntraceableError):
+        [node] = _inlined([unnamed], {v: tracer(v) for v in parents}, tracer, steps)
+        if not Node(None, [node, *(n for s in steps for n in s.needs)], ()).sources & RANDOM:
+            return node, steps
+    # What is left, such as a loop that draws as it goes, takes one draw at a time.
+    needs, compute = _in_pytensor(traced, [rv], parents)
+    node = tracer.input(rv.name, value.shape, value.dtype)
+    return node, [Fresh(node, needs, lambda rng, size, given: compute(given, size[0], rng)[0])]
+
+
+def _inlined(
+    outputs: Sequence[Any], known: dict[Any, Node], outer: Tracer, steps: list[Fresh]
+) -> list[Node]:
+    """Trace draws down to PyTensor's own, such as a mixture's parts, and add those to `steps`."""
+    tracer = Tracer(outer)
+    tracer.nodes |= known
+    for variable in ordered(outputs, lambda v: () if v in known else all_inputs(v)):
+        if variable in tracer.nodes or (apply := variable.owner) is None:
+            continue
+        if isinstance(op := apply.op, SymbolicRandomVariable):
+            arguments = dict(zip(op.inner_inputs, map(tracer, apply.inputs)))
+            tracer.nodes.update(
+                zip(apply.outputs, _inlined(op.inner_outputs, arguments, outer, steps))
+            )
+        elif isinstance(op, InterpolatedRV | StickBreakingWeightsRV):
+            raise UntraceableError(f"{op.name} takes no batch of parameters")
+        elif isinstance(op, RandomVariable):
+            draw = tracer(apply.outputs[1])
+            batch = draw.shape[: draw.ndim - op.ndim_supp]
+            needs = [
+                ops.broadcast(node, (*batch, *node.shape[node.ndim - core :]))
+                for node, core in zip(map(tracer, op.dist_params(apply)), op.ndims_params)
+            ]
+            node = tracer.nodes[apply.outputs[1]] = tracer.input(op.name, draw.shape, draw.dtype)
+            steps.append(Fresh(node, needs, partial(_batch_of, op), is_threadsafe=True))
+    return list(map(tracer, outputs))
+
+
+def _batch_of(op: Any, rng: np.random.Generator, size: Shape, given: Sequence[Array]) -> Array:
+    parameters = (np.broadcast_to(batch, (size[0], *batch.shape[1:])) for batch in given)
+    return np.reshape(op.rng_fn(rng, *parameters, size[: len(size) - op.ndim_supp]), size)
 
 
 def _in_pytensor(

@@ -74,6 +74,10 @@ LEAVES = {
         lambda m, s: pm.Dirichlet("z", pt.stack([1, 1 + s])),
         lambda m, s: (1 + s) / (2 + s),
     ),
+    "StickBreakingWeights": (
+        lambda m, s: pm.StickBreakingWeights("z", s, 1),
+        lambda m, s: s / (1 + s),
+    ),
     "Mixture": (
         lambda m, s: pm.NormalMixture("z", [0.2, 0.8], pt.stack([m, 3]), s),
         lambda m, s: 0.2 * m + 2.4,
