@@ -13,9 +13,17 @@ from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import FLOAT, Node, Op
 from pymc_lgs.runtime.arrays import Array, pick, repeated
 
+
+def _clip(x: Any, lower: Any, upper: Any, out: Any = None) -> Any:
+    """Where the bounds cross, as in ``clip(x, lower, x)``, PyTensor tests the lower one first."""
+    if np.any(lower > upper):
+        upper = np.where(x < lower, lower, upper)
+    return np.clip(x, lower, upper, out=out)
+
+
 # PyTensor names a NumPy function for most scalar operations. These have none.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "clip": np.clip,
+    "clip": _clip,
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }
@@ -48,7 +56,7 @@ class Elementwise(Op):
 
     def run_into(self, out: Any, *values: Any) -> Any:
         """Apply the function, writing to `out`, which may be one of the inputs."""
-        if isinstance(self.function, np.ufunc) or self.function is np.clip:
+        if isinstance(self.function, np.ufunc) or self.function is _clip:
             return self.function(*values, out=out)
         out[...] = self.function(*values)
         return out

@@ -19,6 +19,7 @@ GRAPHS = {name: functions[1] for name, functions in PAIRS.items() if name != "ma
     "kernel": lambda z: pt.linalg.cholesky(
         pm.gp.cov.Matern52(1, pt.exp(z[0]))(POINTS) + np.eye(210)
     ),
+    "crossed bounds": lambda z: pt.clip(z, 0.1, z) + pt.clip(z, 0.2, -0.2),
     "special functions": lambda z: pt.gammaln(z**2) + pt.log1mexp(-(z**2)) + pt.erfc(z),
 }
 
