@@ -54,7 +54,7 @@ class Snapshot:
         arrays = [v for v in graph if is_shared_array(v) or _is_constant_array(v)]
         data = {v: constant(traced.tracer(v)) for v in (*arrays, *model.dim_lengths.values())}
         listed = (getattr(model, field.name) for field in fields(cls)[2:])
-        copies: list[Any] = [list(v) if isinstance(v, list) else dict(v) for v in listed]
+        copies: list[Any] = [dict(v) if isinstance(v, Mapping) else list(v) for v in listed]
         return cls(graph, data, *copies)
 
     def changed(self, data: Mapping[Any, Any], coords: Mapping[str, Any]) -> Self:
