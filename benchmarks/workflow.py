@@ -83,6 +83,17 @@ def predict(rows):
     return Race(lambda: lgs.predict(model, new, idata=idata), peer, agree)
 
 
+def forecast(steps=10_000, ahead=50):
+    with pm.Model(coords={"time": range(steps)}) as model:
+        sd, first = pm.HalfNormal("sd"), pm.Normal.dist()
+        level = pm.GaussianRandomWalk("level", sigma=sd, init_dist=first, dims="time")
+        y = pm.Data("readings", models.walk_data(steps), dims="time")
+        pm.Normal("y", level, pm.HalfNormal("sigma"), observed=y, dims="time")
+    idata, later = lgs.sample(model=model, **SETTINGS), {"time": range(steps, steps + ahead)}
+    floor = {"one pass over the draws": idata["posterior"]["level"].to_numpy().sum}
+    return Race(lambda: lgs.predict(model, coords=later, idata=idata), floor, agree=None)
+
+
 def update(rows, count=5):
     """A stream of batches, of which the first follows a plain fit."""
     batches = [batch(rows, 0), *(batch(1000, 1 + k) for k in range(count))]
@@ -242,6 +253,7 @@ GROUPS = {
     "prediction": {
         "`predict`, 100 rows": partial(predict, 100),
         "`predict`, 10,000 rows": partial(predict, 10_000),
+        "`predict`, 50 steps after 10,000": forecast,
         "`predictive`, 100 rows": partial(predictive, 100),
         "`predictive`, 500,000 rows": partial(predictive, 500_000),
         "`Posterior.sample`, varying slopes": partial(exact_draws, slopes, lambda p: p.sample()),

@@ -5,7 +5,6 @@ from typing import Any
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.model.copies import leaving_out
 from pymc_lgs.model.snapshot import frozen
 from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.runtime.process import public
@@ -58,5 +57,4 @@ def _exact(model: Any) -> TracedModel:
     analysis, traced = examine(root_model(model))
     if traced is None or analysis.kind != "exact":
         raise analysis.refusal("The posterior of this model is not Gaussian.")
-    traced.model, traced.predictive = leaving_out(traced.model, traced.predictive), {}
     return frozen(traced)

@@ -10,6 +10,7 @@ from pytensor.tensor import TensorConstant
 
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import ordered
+from pymc_lgs.model.copies import leaving_out
 from pymc_lgs.model.lineage import all_inputs, is_shared_array
 from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.runtime.checksums import Checksums
@@ -91,9 +92,13 @@ class Snapshot:
 
 
 def frozen(traced: TracedModel) -> TracedModel:
-    """Return the same nodes over a `Snapshot`, for a result that outlives the call."""
+    """Return the same nodes over a `Snapshot`, for a result that outlives the call.
+
+    It lacks the predictive variables that were kept out of the fit.
+    """
     other = copy(traced)
-    other.model = Snapshot.of(traced)
+    other.model, other.predictive = leaving_out(traced.model, traced.predictive), {}
+    other.model = Snapshot.of(other)
     return other
 
 

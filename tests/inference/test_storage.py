@@ -169,6 +169,12 @@ def test_a_pickle_names_nothing_of_the_library_but_its_loader(effect):
         assert_whole(pickle.loads(stream), effect, seen)
 
 
+def test_a_variable_that_was_kept_out_of_the_fit_stays_out():
+    with grouped("plain") as model:
+        pm.Poisson("count", pt.exp(model["u"]))
+    assert_whole(lgs.posterior(model), "plain", 20)
+
+
 def test_a_newer_record_is_refused_before_its_model_is_read():
     with pytest.raises(ValueError, match=r"saved by pymc_lgs 9\.0 .* Upgrade"):
         lgs.posterior_from_record(b"unreadable", {"format": 2, "written_by": "9.0"})
