@@ -17,7 +17,7 @@ from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, distinct, pairs_in_rows
 
 # Beyond these, and a few for each place of the pattern, planning alone would take long.
-_MOST_PAIRS, _MOST_LATER_PAIRS, _PAIRS_PER_PLACE = 3e6, 3e5, 4
+_MOST_PAIRS, _MOST_LATER_PAIRS, _PAIRS_PER_PLACE = 5e5, 3e5, 4
 _LEAST_SAVING = 0.02
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 

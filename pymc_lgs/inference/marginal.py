@@ -116,8 +116,7 @@ class Marginal:
         """Check the problem against the model at a typical point, and tune to that point."""
         if self._problem is self.split.problem:
             self.split.verify(theta)
-        if not self.integrator.retune(reference := self.split.coefficients(theta[None])[0]):
-            self.integrator = Integrator(self._problem, reference, self.budget.charge)
+        self.integrator.tune(self.split.coefficients(theta[None])[0])
 
     def record(
         self,

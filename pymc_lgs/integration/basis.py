@@ -40,6 +40,8 @@ class Basis(NamedTuple):
 
     def substituted_map(self, form: ParametricMap) -> ParametricMap:
         """Return the same vector as a function of ``d``."""
+        if self.origin is None and self.axes is None:
+            return form
         products = [each._replace(inner=self.substituted_map(each.inner)) for each in form.products]
         is_latent = form.entries.column != CONSTANT
         latent, pieces = form.entries.take(is_latent), [form.entries.take(~is_latent)]

@@ -1,7 +1,6 @@
 """Integrate by a Cholesky factor of the precision, whose pattern is analysed once."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 
@@ -22,36 +21,51 @@ from pymc_lgs.runtime.arrays import Array
 _LARGEST_TAIL = 6000
 
 
+def analysed(precision: Precision, like: Method | None = None) -> SymbolicFactor | None:
+    """Analyse a pattern, unless `like` has done so. None if its factor would not fit."""
+    dense, known = bool(precision.direct), isinstance(like, Cholesky) and like
+    if known and known.precision.pattern.equals(precision.pattern) and not dense:
+        return known.plan
+    plan = elimination_plan(precision.pattern, dense)
+    if plan is not None and len(plan.tail) <= _LARGEST_TAIL:
+        return plan
+    if dense:
+        return None
+    from pymc_lgs.factors.supernodal.factor import SupernodalPlan  # which imports Numba
+
+    try:
+        return SupernodalPlan(precision.pattern)
+    except TooLargeError:
+        return None
+
+
 class Cholesky(Method):
-    """A `Precision`, the plan that factorises it, and the rows whose moments may be read."""
+    """A `Precision`, and the plan that factorises it.
+
+    Parameters
+    ----------
+    outputs : sequence of Rows
+        What `moments` reads. The pattern must cover their places.
+    grams : list of Gram, optional
+        The whole problem, if it is all summed, which lets draws near a reference share a factor.
+    """
 
     def __init__(
-        self, precision: Precision, plan: SymbolicFactor, outputs: Sequence[Rows] = ()
+        self,
+        precision: Precision,
+        plan: SymbolicFactor,
+        outputs: Sequence[Rows] = (),
+        grams: list[Gram] | None = None,
     ) -> None:
-        self.precision, self.plan, self.outputs = precision, plan, outputs
+        self.precision, self.plan, self.outputs, self._grams = precision, plan, outputs, grams
         self.name, self.size = plan.method, precision.size
-        self.series_draws: SeriesDraws | None = None
+        self._series: SeriesDraws | None = None
         self.floats = max(precision.floats, plan.floats)
         if isinstance(plan, EliminationPlan):
             # Sparse steps run along the batch, which must be long enough to fill vector registers.
             self.fewest = int(np.clip(2**21 / self.floats, 1, 16 if plan.levels else 2))
         self.cost = float(plan.cost + precision.cost)
         self.gradient_cost = costs.DIRECT_GRADIENT * len(precision.direct) + 2 * self.cost
-
-    @classmethod
-    def of(cls, precision: Precision, outputs: Sequence[Rows] = ()) -> Self | None:
-        """Analyse the pattern. None if its factor would not fit."""
-        plan = elimination_plan(precision.pattern, dense=bool(precision.direct))
-        if plan is not None and len(plan.tail) <= _LARGEST_TAIL:
-            return cls(precision, plan, outputs)
-        if precision.direct:
-            return None
-        from pymc_lgs.factors.supernodal.factor import SupernodalPlan  # which imports Numba
-
-        try:
-            return cls(precision, SupernodalPlan(precision.pattern), outputs)
-        except TooLargeError:
-            return None
 
     @property
     def is_mostly_dense(self) -> bool:
@@ -97,23 +111,23 @@ class Cholesky(Method):
             return None
         return program(precision.terms, plan)
 
-    def draw_near(self, reference: Array, grams: list[Gram]) -> None:
+    def draw_near(self, reference: Array | None) -> None:
         """Let draws near `reference`, where this must be accurate, share the one factor there."""
-        solve_cost = (
-            self.plan.solve_cost + 3 * costs.SPARSE_PRODUCT * self.precision.terms.table.size
-        )
-        self.series_draws = SeriesDraws(self, solve_cost, grams, self.precision.terms, reference)
+        self._series, terms = None, self.precision.terms
+        if reference is not None and self._grams is not None:
+            solve_cost = self.plan.solve_cost + 3 * costs.SPARSE_PRODUCT * terms.table.size
+            self._series = SeriesDraws(self, solve_cost, self._grams, terms, reference.copy())
 
     @property
     def draw_cost(self) -> float:
         """Roughly the seconds for one draw at new coefficients."""
-        return self.cost if self.series_draws is None else min(self.cost, self.series_draws.cost)
+        return self.cost if self._series is None else min(self.cost, self._series.cost)
 
     def draw(
         self, coefficients: Array, repeats: Array, rng: np.random.Generator, wanted: Array | slice
     ) -> Array:
         """Return ``repeats[b]`` independent draws of the `wanted` latents for each row ``b``."""
-        if self.series_draws is None or not self.series_draws.pays(repeats):
+        if self._series is None or not self._series.pays(repeats):
             return super().draw(coefficients, repeats, rng, wanted)
-        draws = self.series_draws.draw(coefficients, repeats, rng, wanted)
+        draws = self._series.draw(coefficients, repeats, rng, wanted)
         return self.redraw_missing(draws, coefficients, repeats, rng, wanted)

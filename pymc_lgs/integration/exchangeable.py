@@ -14,7 +14,7 @@ from scipy import sparse
 
 from pymc_lgs.factors.batch import Batch, with_constant
 from pymc_lgs.factors.program import Program
-from pymc_lgs.integration.cholesky import Cholesky
+from pymc_lgs.integration.cholesky import Cholesky, analysed
 from pymc_lgs.integration.method import Method
 from pymc_lgs.precision.columns import Monomials, monomials_at
 from pymc_lgs.precision.gram import Terms
@@ -120,8 +120,12 @@ class Exchangeable(Method):
             terms.table,
             np.append(drift * np.abs(value) * on, terms.magnitude[others]),
         )
-        inner = Cholesky.of(Precision(int(position[-1]), reduced))
-        return None if inner is None else cls(inner, ties, label, copies, terms.table)
+        plan = analysed(precision := Precision(int(position[-1]), reduced))
+        return (
+            None
+            if plan is None
+            else cls(Cholesky(precision, plan), ties, label, copies, terms.table)
+        )
 
     def factor(self, coefficients: Array) -> Batch:
         """Return the Gaussians of the merged latents, with the integrals of the whole problem."""

@@ -6,13 +6,13 @@ precision diagonal. Each method estimates its own rounding error, and the doubtf
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import cache, partial
 
 import numpy as np
 
 from pymc_lgs.factors.program import Program
 from pymc_lgs.integration.basis import Basis, diagonalised
-from pymc_lgs.integration.cholesky import Cholesky
+from pymc_lgs.integration.cholesky import Cholesky, analysed
 from pymc_lgs.integration.exchangeable import Exchangeable
 from pymc_lgs.integration.method import TOLERANCE, Method
 from pymc_lgs.integration.pointwise import Pointwise
@@ -27,19 +27,13 @@ from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 
 _COMFORTABLE = TOLERANCE / 100
+_ROUGH = 1e-3  # an error that leaves the mean good enough to centre on
 _LONGEST_ROW = 2500
 _MOST_DIRECT_FLOATS = 3e7
 _CHEAP_SECONDS = 1e-4
 _DIAGONALISED_SIZES = range(8, 1500)
 _MOST_WHITENED_COLUMNS = 1500
 _MOST_WHITENED_FLOATS = 1e8
-
-
-class _Candidate(NamedTuple):
-    method: Method
-    basis: Basis
-    error: float
-    """The estimated rounding error at the reference."""
 
 
 class Integrator:
@@ -79,35 +73,28 @@ class Integrator:
         charge: Callable[[float], None] = lambda seconds: None,
         outputs: Sequence[ParametricMap] = (),
     ) -> None:
-        self._exact, reference = Pointwise(problem, charge), np.array(reference, float)
+        self._problem, self._outputs, self._exact = problem, outputs, Pointwise(problem, charge)
+        self.fast: Method = self._exact
+        self._basis = Basis()
+        self.tune(reference)
+
+    def tune(self, reference: Array) -> None:
+        """Move to other typical coefficients, keeping all that is accurate there too."""
         with np.errstate(all="ignore"), blas.single_threaded():
-            best = _candidate(problem, outputs, Basis(), reference)
-            best = best or _Candidate(self._exact, Basis(), 0.0)
-            for basis in (
-                _bases(problem, self._exact, reference) if best.error > _COMFORTABLE else ()
-            ):
-                moved = [basis.substituted_map(form) for form in outputs]
-                other = _candidate(basis.substituted(problem), moved, basis, reference)
-                if other is not None and other.error < best.error / 10:
-                    best = other
-                if best.error < _COMFORTABLE:
-                    break
-        self.fast, self._basis, self._log_jacobian = *best[:2], best.basis.log_jacobian()
-        self.ill_conditioned = best.error > TOLERANCE
+            if self.fast is self._exact and not self._adopt(Basis(), reference, None):
+                error = 0.0
+            elif (error := self.fast.error(reference)) > _COMFORTABLE:
+                for basis in self._bases(reference, error):
+                    if self._adopt(basis, reference, error / 10):
+                        error = self.fast.error(reference)
+                    if error < _COMFORTABLE:
+                        break
+        self.ill_conditioned, self._log_jacobian = error > TOLERANCE, self._basis.log_jacobian()
+        if isinstance(self.fast, Cholesky):
+            self.fast.draw_near(None if self.ill_conditioned else reference)
         usual = self._exact if self.ill_conditioned else self.fast
         self.cost, self.gradient_cost = usual.cost, usual.gradient_cost
         self.draw_cost, self.method = usual.draw_cost, usual.name
-
-    def retune(self, reference: Array) -> bool:
-        """Move to another reference, if that takes no new set-up, and say whether it did."""
-        if self.fast is self._exact or self._basis.origin is not None or self.ill_conditioned:
-            return False
-        with np.errstate(all="ignore"), blas.single_threaded():
-            if not self.fast.error(reference) <= _COMFORTABLE:
-                return False
-        if isinstance(self.fast, Cholesky) and (series := self.fast.series_draws):
-            self.fast.draw_near(reference, series.grams)
-        return True
 
     def estimate(self, coefficients: Array) -> tuple[Array, Array]:
         """Return the log normalisers that the fast method alone gives, and their errors."""
@@ -162,17 +149,42 @@ class Integrator:
     def _declined(self, values: Array) -> Array:
         return np.isnan(values) & (self.fast is not self._exact)
 
+    def _adopt(self, basis: Basis, reference: Array, most_error: float | None) -> bool:
+        """Work in another basis from now on, if it has a fast method that is accurate enough."""
+        outputs = [basis.substituted_map(form) for form in self._outputs]
+        found = _fast_method(basis.substituted(self._problem), outputs, reference, self.fast)
+        if found is None or (most_error is not None and not found[0].error(reference) < most_error):
+            return False
+        self.fast, self._basis = found[0], basis if found[1] is None else basis.then(found[1])
+        return True
 
-def _candidate(
-    problem: ParametricProblem, outputs: Sequence[ParametricMap], basis: Basis, reference: Array
-) -> _Candidate | None:
-    """Return the fastest method for a problem that is already in `basis`, if any fits."""
+    def _bases(self, reference: Array, error: float) -> Iterator[Basis]:
+        """Yield the bases that centre the reference's Gaussian, and that also whiten it."""
+        problem, (origin, axes) = self._problem, self._basis
+        exact = cache(partial(self._exact.solution, reference))
+        if isinstance(self.fast, Cholesky) and axes is None and error < _ROUGH:
+            yield Basis(
+                self.fast.factor(reference[None]).mean[:, 0] + (0 if origin is None else origin)
+            )
+        elif problem.size and (factor := exact()) is not None:
+            yield Basis(factor.mean)
+        forms = [form for block in problem.blocks for form in forms_of(block)]
+        columns = problem.size * len(set().union(*map(_coefficients_in, forms)))
+        small = columns <= _MOST_WHITENED_COLUMNS
+        small &= columns * sum(form.rows for form in forms) <= _MOST_WHITENED_FLOATS
+        if small and problem.size and (factor := exact()) is not None:
+            yield Basis(factor.mean, factor.colour(np.eye(problem.size)))
+
+
+def _fast_method(
+    problem: ParametricProblem, outputs: Sequence[ParametricMap], reference: Array, like: Method
+) -> tuple[Method, Array | None] | None:
+    """Return the fastest method, if any fits, and the axes that it works in, if it has any."""
     size, (summed, weighted, direct) = problem.size, sort_blocks(problem)
-    # The other methods rely on the terms being all there is, and read no moments.
+    # The special methods rely on the terms being all there is, and read no moments.
     plain = not (weighted or direct or outputs)
-    wide = Woodbury.of(summed, size) if plain else None
-    if wide is not None and (error := wide.error(reference)) < np.inf:
-        return _Candidate(wide, basis, error)
+    if plain and (wide := Woodbury.of(summed, size)) and wide.error(reference) < np.inf:
+        return wide, None
     dense_floats = size * sum(block.residual.rows for block in direct)
     longest = max(map(longest_row, summed + weighted), default=0)
     if not summed or dense_floats > _MOST_DIRECT_FLOATS or longest > _LONGEST_ROW:
@@ -180,34 +192,21 @@ def _candidate(
 
     grams = [gram(block, size) for block in summed]
     terms, rows = terms_of(grams, size), [Rows(form, size) for form in outputs]
-    method: Cholesky | Exchangeable | None = Exchangeable.of(terms, size) if plain else None
-    if method is not None:
-        return _Candidate(method, basis, method.error(reference))
+    if plain and (merged := Exchangeable.of(terms, size)):
+        return merged, None
     precision = Precision(size, terms, weighted, direct, [each.places for each in rows])
-    if (method := Cholesky.of(precision, rows)) is None:
+    if (plan := analysed(precision, like)) is None:
         return None
+    method = Cholesky(precision, plan, rows, grams if plain else None)
     dense = plain and size in _DIAGONALISED_SIZES and method.is_mostly_dense
     if dense and (found := diagonalised(terms, size, reference)):
-        simpler, axes = Cholesky.of(Precision(size, found[0])), found[1]
+        simpler = analysed(rotated := Precision(size, found[0]))
         # If much stays dense, drawing near the reference is the greater saving.
-        if simpler and simpler.plan.cost < max(method.plan.cost / 20, _CHEAP_SECONDS):
-            simpler.name = "simultaneous diagonalisation"
-            return _Candidate(simpler, basis.then(axes), simpler.error(reference))
-    if (error := method.error(reference)) < TOLERANCE and plain:
-        method.draw_near(reference, grams)
-    return _Candidate(method, basis, error)
-
-
-def _bases(problem: ParametricProblem, exact: Pointwise, reference: Array) -> Iterator[Basis]:
-    """Yield the bases that centre the reference's Gaussian, and that also whiten it."""
-    if not problem.size or (factor := exact.solution(reference)) is None:
-        return
-    yield Basis(factor.mean)
-    forms = [form for block in problem.blocks for form in forms_of(block)]
-    columns = problem.size * len(set().union(*map(_coefficients_in, forms)))
-    rows = sum(form.rows for form in forms)
-    if columns <= _MOST_WHITENED_COLUMNS and rows * columns <= _MOST_WHITENED_FLOATS:
-        yield Basis(factor.mean, factor.colour(np.eye(problem.size)))
+        if simpler and simpler.cost < max(plan.cost / 20, _CHEAP_SECONDS):
+            method = Cholesky(rotated, simpler)
+            method.name = "simultaneous diagonalisation"
+            return method, found[1]
+    return method, None
 
 
 def _coefficients_in(form: ParametricMap) -> set[int]:

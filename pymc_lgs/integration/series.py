@@ -22,7 +22,7 @@ from pymc_lgs.runtime.arrays import Array
 _ERROR_IN_SDS = 1e-6
 _USUAL_SOLVES = 6
 _HIGHEST_DEGREE = 30
-_SETUP_IN_FACTORISATIONS = 10
+_COLUMNS = 48  # among which one pass over the factor is shared
 
 
 class SeriesDraws:
@@ -44,13 +44,13 @@ class SeriesDraws:
     def __init__(
         self, method: Method, solve_cost: float, grams: list[Gram], terms: Terms, reference: Array
     ) -> None:
-        self._method, self.grams, self._terms, self._reference = method, grams, terms, reference
+        self._method, self._grams, self._terms, self._reference = method, grams, terms, reference
         self._solve_cost, self.cost = solve_cost, _USUAL_SOLVES * solve_cost
 
     def pays(self, repeats: Array) -> bool:
         """Say whether the series exists, and should beat a factorisation at each point."""
-        spared = self._method.cost * (np.count_nonzero(repeats) - _SETUP_IN_FACTORISATIONS)
-        return self.cost * repeats.sum() < spared and self.series is not None
+        spared = self._method.cost * np.count_nonzero(repeats) - self.cost * repeats.sum()
+        return spared > costs.SERIES and self.series is not None
 
     def draw(
         self, coefficients: Array, repeats: Array, rng: np.random.Generator, wanted: Array | slice
@@ -70,7 +70,7 @@ class SeriesDraws:
         def work(rows: slice, rng: np.random.Generator) -> None:
             draws[order[rows]] = series.draw(coefficients[point[order[rows]]].T, rng)[wanted].T
 
-        fewest = int(np.clip(2**21 / size, 8, 48))
+        fewest = min(_COLUMNS, -(-len(order) // 2))
         chunks.run_random(
             work, chunks.slices(len(order), size, fewest), self.cost * len(order), rng
         )
@@ -80,7 +80,7 @@ class SeriesDraws:
     def series(self) -> "_Series | None":
         """The series, unless the precision is no reweighted sum of squares."""
         with np.errstate(all="ignore"), blas.single_threaded():
-            if (weights := reweighting(self.grams, self._method.size, self._reference)) is None:
+            if (weights := reweighting(self._grams, self._method.size, self._reference)) is None:
                 return None
             factor = self._method.factor(self._reference[None])
             return _Series(factor, weights, self._terms, self._reference)

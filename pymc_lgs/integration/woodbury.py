@@ -44,7 +44,7 @@ class Woodbury(Method):
         self, size: int, prior: Terms, rows: ExpandedColumns, weights: float | Array
     ) -> None:
         self.size = size
-        self._prior = Precision(size, prior, covering=[(np.full(size, size), np.arange(size))])
+        self._prior = Precision(size, prior)
         matrix = rows.arrays()[0] * np.sqrt(np.reshape(weights, (-1, 1)))
         example, factor = distinct(rows.factors)
         self._table, latent = rows.factors[:, example], rows.column < size

@@ -34,6 +34,10 @@ class Pattern:
     def __len__(self) -> int:
         return len(self.row)
 
+    def equals(self, other: "Pattern") -> bool:
+        """Say whether another has the same places."""
+        return np.array_equal(self._keys, other._keys)
+
     def find(self, row: Array, column: Array) -> Array:
         """Return the numbers of some places, of either triangle, or -1 where they are absent."""
         keys = np.maximum(row, column) * (self.size + 1) + np.minimum(row, column)
@@ -89,7 +93,11 @@ class Precision:
     ) -> None:
         self.size, self.terms, self.direct = size, terms, direct
         rows = [Rows(block.residual, size) for block in weighted]
-        self.pattern = Pattern(size, [terms[:2], *(each.places for each in rows), *covering])
+        # With the whole last row in it, the pattern stays the same when the origin moves.
+        border = np.full(size, size), np.arange(size)
+        self.pattern = Pattern(
+            size, [terms[:2], border, *(each.places for each in rows), *covering]
+        )
         self._summed = _Assembly(terms, self.pattern)
         self.weighted = [_Weighted(*both, self.pattern) for both in zip(weighted, rows)]
         self._designs = [[DenseMap(form, size + 1) for form in forms_of(each)] for each in direct]

@@ -25,6 +25,8 @@ SUPERNODAL_CALL, SUPERNODE, SUPERNODAL_UPDATE = 2e-4, 3e-7, 1e-9
 """Python's share of a supernodal factor, one supernode, and one entry that it sends to others."""
 GRAM, LISTED_TERM, LISTING = 5e-4, 4e-9, 4e-8
 """One call of `gram`; one term of a `Precision` at one point; and listing that term, once."""
+SERIES = 5e-3
+"""Python's share of setting up `SeriesDraws`."""
 DIRECT_GRADIENT = 3e-4
 """Python's share of the gradient of a direct block at one point."""
 SOLVE, SOLVED_ENTRY, RETRY = 2e-4, 2e-7, 8e-4

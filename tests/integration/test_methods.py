@@ -57,7 +57,7 @@ def case(request):
 @pytest.fixture(params=["fast", "fast, summed in parts", "supernodal", "pointwise"])
 def route(request, case, monkeypatch):
     if request.param == "pointwise":
-        monkeypatch.setattr(integrator, "_candidate", lambda *_: None)
+        monkeypatch.setattr(integrator, "_fast_method", lambda *_: None)
         return Integrator(*case)
     if request.param == "supernodal":
         monkeypatch.setattr(

@@ -32,7 +32,7 @@ class UnitNoise:
 def test_the_series_gives_the_exact_moments(build, spread):
     case = build()
     size, point = case.problem.size, case.points(1, spread)[0]
-    series = Integrator(*case).fast.series_draws.series
+    series = Integrator(*case).fast._series.series
     with np.errstate(all="ignore"):
         draws = series.draw(np.tile(point[:, None], size + 1), UnitNoise()).T
     white = oracle.answer(case.problem, point).whiten(draws)
@@ -42,7 +42,7 @@ def test_the_series_gives_the_exact_moments(build, spread):
 
 @pytest.mark.parametrize("build", [problems.lattice, problems.autoregression])
 def test_precisions_that_are_no_reweighted_squares_have_no_series(build):
-    assert Integrator(*build()).fast.series_draws.series is None
+    assert Integrator(*build()).fast._series.series is None
 
 
 def test_only_distant_and_undefined_points_are_factored(monkeypatch):

@@ -176,8 +176,7 @@ class SupernodalPlan:
 
     def __init__(self, pattern: Pattern) -> None:
         size, row, column = pattern.size, pattern.row, pattern.column
-        self._inside, self._border = np.flatnonzero(row < size), np.flatnonzero(row == size)[1:]
-        self._bordering = column[self._border]
+        self._inside = np.flatnonzero(row < size)
         row, column = row[self._inside], column[self._inside]
         self._structure = structure = Structure.of(size, row, column)
         self._places = structure.places(row, column)
@@ -186,8 +185,8 @@ class SupernodalPlan:
         self.cost = costs.SUPERNODAL_CALL + costs.DENSE_PRODUCT * structure.flops
         self.cost += float((costs.SUPERNODE + costs.SUPERNODAL_UPDATE * below**2 / 2).sum())
         self.cost += 4 * costs.ELEMENT * structure.entries
-        self.solve_cost = 3 * costs.DENSE_PRODUCT * structure.entries
-        self.solve_cost += 2 * costs.ELEMENT * (len(structure.rows) + size)
+        self.solve_cost = 4 * costs.DENSE_PRODUCT * structure.entries + 12 * costs.ELEMENT * size
+        self.solve_cost += costs.SPARSE_PRODUCT * len(structure.rows)
 
     def factor(self, values: Values) -> Stack:
         """Factorise a batch of matrices."""
@@ -201,9 +200,7 @@ class SupernodalPlan:
             factor = SupernodalFactor(self._structure, lower, parallel=False)
         except BreakdownError:
             return None
-        shift = np.zeros(factor.size)
-        shift[self._bordering] = -entries[self._border]
-        white = factor.whiten(shift)
+        white = factor.whiten(-entries[-factor.size :])
         factor.located(factor.colour(white), (white @ white - entries[factor.size]) / 2)
         # A step of one sd along every whitened axis shows a weakly held direction.
         squares = factor.mean**2 + factor.colour(np.copysign(1.0, white)) ** 2

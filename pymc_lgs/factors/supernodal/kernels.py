@@ -8,6 +8,8 @@ from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.compiled_blas import LOWER, PLAIN, RIGHT, TRANSPOSED, gemm, trsm
 from pymc_lgs.runtime.jit import Kernel, helper
 
+_FEW_COLUMNS = 6
+
 
 @helper
 def _shape(structure: Structure, node: int) -> tuple[int, int, int]:
@@ -175,6 +177,33 @@ def substitute_vector(
             work[rows[b]] = local[b]
 
 
+@helper
+def _substitute_narrow(
+    structure: Structure, node: int, lower: Array, work: Array, backward: bool
+) -> None:
+    """Divide by one supernode without gathering its rows, which would cost more than the sums."""
+    width, height, _ = _shape(structure, node)
+    rows = structure.rows[structure.row_start[node] :]
+    for k in range(width):
+        j = width - 1 - k if backward else k
+        column, own = lower[structure.value_start[node] + j * height :], work[rows[j]]
+        if backward:
+            for b in range(j + 1, height):
+                _subtract_row(own, work[rows[b]], column[b])
+        scale = 1 / column[j]
+        for c in range(len(own)):
+            own[c] *= scale
+        if not backward:
+            for b in range(j + 1, height):
+                _subtract_row(work[rows[b]], own, column[b])
+
+
+@helper
+def _subtract_row(target: Array, source: Array, factor: float) -> None:
+    for c in range(len(target)):
+        target[c] -= factor * source[c]
+
+
 @Kernel
 def substitute_matrix(structure: Structure, lower: Array, work: Array, backward: bool) -> None:
     """Divide a C-ordered matrix, which BLAS sees as its transpose, by the whole factor."""
@@ -183,6 +212,9 @@ def substitute_matrix(structure: Structure, lower: Array, work: Array, backward:
     for step in range(count):
         node = count - 1 - step if backward else step
         width, height, below = _shape(structure, node)
+        if width <= _FEW_COLUMNS:
+            _substitute_narrow(structure, node, lower, work, backward)
+            continue
         panel, own = lower[structure.value_start[node] :], work[structure.first[node] :]
         tail, rows = panel[width:], structure.rows[structure.row_start[node] + width :]
         if backward and below:

@@ -88,7 +88,7 @@ class Structure(NamedTuple):
 
     def places(self, row: Array, column: Array) -> Array:
         """Return where entries, of either triangle, lie among the values, or -1 if nowhere."""
-        return _places(self, self.rank[row], self.rank[column], steps=20 * len(row))
+        return _places(self, self.rank[row], self.rank[column], steps=100 * len(row))
 
     def diagonal_places(self) -> Array:
         """Return where each latent's diagonal entry lies among the values."""
