@@ -61,6 +61,21 @@ def wide(rows=100, columns=5000, floor=True):
     )
 
 
+def wide_with_flat_intercept(rows=100, columns=5000):
+    X, y = models.regression_data(rows, columns)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("a") + X @ pm.Normal("beta", shape=columns), observed=y)
+    return Race(partial(solved, model, "beta"), {"one QR": lambda: np.linalg.qr(X.T)}, agree=None)
+
+
+def level_and_covariates(steps=200_000, columns=10):
+    X, y = models.regression_data(steps, columns)
+    with pm.Model() as model:
+        level = pm.GaussianRandomWalk("level", sigma=0.1, init_dist=pm.Normal.dist(), shape=steps)
+        pm.Normal("y", level + X @ pm.Normal("beta", shape=columns), observed=y)
+    return Race(partial(solved, model, "level"), {"one QR": lambda: np.linalg.qr(X)}, agree=None)
+
+
 def kernel(builder, points=4000):
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
@@ -128,6 +143,8 @@ for name, setup in {
     "regression, 100 x 5,000": partial(wide, floor=False),
     "regression, 100 x 5,000, floor": wide,
     "regression, 300 x 20,000, floor": partial(wide, 300, 20_000),
+    "regression, 100 x 5,000, flat intercept, floor": wide_with_flat_intercept,
+    "local level and 10 covariates, floor": level_and_covariates,
     "GP, 4,000 points": partial(kernel, False),
     "GP, 4,000 points, builder": partial(kernel, True),
     "GP, 4,000 points, with rotated latents, floor": rotated_kernel,

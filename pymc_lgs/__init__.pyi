@@ -22,7 +22,7 @@ from .plots.prior_posterior import plot_prior_posterior as plot_prior_posterior
 from .plots.shrinkage import plot_shrinkage as plot_shrinkage
 from .prediction.predict import predict as predict
 from .prediction.predict import predictive as predictive
-from .systems.gp.regression import GaussianProcessRegression as GaussianProcessRegression
+from .systems.gaussian_process import GaussianProcessRegression as GaussianProcessRegression
 from .systems.linear import LinearGaussianSystem as LinearGaussianSystem
 from .systems.regression import LinearRegression as LinearRegression
 from .systems.state_space.system import StateSpaceSystem as StateSpaceSystem

@@ -9,13 +9,13 @@ import numpy as np
 
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices
+from pymc_lgs.runtime.chunks import CACHED_FLOATS, row_slices
 from pymc_lgs.runtime.jit import helper
 
 type Pair = tuple[Any, Any]
 """A rounded value, and what the rounding left out."""
 
-_TILE_FLOATS = 2**14
+_TILE_FLOATS = CACHED_FLOATS // 4  # an exact product has several temporaries
 
 
 @helper

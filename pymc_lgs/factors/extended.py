@@ -22,7 +22,7 @@ from pymc_lgs.precision.products import product_count
 from pymc_lgs.problem.fixed import Problem
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import row_slices
+from pymc_lgs.runtime.chunks import slices
 from pymc_lgs.runtime.jit import Kernel, helper
 from pymc_lgs.runtime.memory import require_memory
 
@@ -34,7 +34,7 @@ ROUNDING = 2.0**-104
 """The relative error of one operation on pairs."""
 
 
-class Rows(NamedTuple):
+class PositionedRows(NamedTuple):
     """A CSR matrix without repeated entries, whose columns are positions in the order."""
 
     starts: Array
@@ -110,7 +110,7 @@ class ExtendedFactor(Factor):
         """Return the variance of each element of ``rows @ z``."""
         variances = np.empty(rows.shape[0])
         width = sum(values.shape[1] for values, _ in rows.split()[0])
-        for chunk in row_slices(len(variances), 2**22 // (width + 1)):
+        for chunk in slices(len(variances), width + 1, fewest=256):
             matrix = _csr(rows.rows(chunk))
             variances[chunk] = quadratic_forms(
                 self._structure,
@@ -127,9 +127,9 @@ class ExtendedFactor(Factor):
     def _inverse(self) -> Array:
         return invert(self._structure, self._lower, steps=_STEPS * self._structure.flops)
 
-    def _positioned(self, matrix: sparse.csr_array) -> Rows:
+    def _positioned(self, matrix: sparse.csr_array) -> PositionedRows:
         starts, positions = matrix.indptr.astype(np.intp), self._structure.rank[matrix.indices]
-        return Rows(starts, positions, matrix.data)
+        return PositionedRows(starts, positions, matrix.data)
 
     def _substitute(self, columns: Array, forward: bool, backward: bool) -> Array:
         vectors = np.array(np.atleast_2d(columns.T), float, order="C")
@@ -185,9 +185,9 @@ def accumulate(
     structure: Structure,
     sums: Array,
     magnitude: Array,
-    left: Rows,
+    left: PositionedRows,
     weights: Array,
-    right: Rows,
+    right: PositionedRows,
     square: bool,
 ) -> None:
     """Add a block to the precision, in three floats so that long sums lose nothing."""
@@ -289,7 +289,9 @@ def substitute(
 
 
 @Kernel
-def quadratic_forms(structure: Structure, inverse: Array, matrix: Rows, longest: int) -> Array:
+def quadratic_forms(
+    structure: Structure, inverse: Array, matrix: PositionedRows, longest: int
+) -> Array:
     """Return each row's variance, or NaN if it is too long, leaves the pattern or cancels."""
     variances = np.full(len(matrix.starts) - 1, np.nan)
     for row in range(len(variances)):

@@ -27,6 +27,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }
+# Nanoseconds for each element of an array in the cache, where that is well above one.
+_WORK = {
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "pow", "tanh", "arctan"], 2),
+    **dict.fromkeys(["sin", "cos", "sigmoid", "softplus", "log1mexp"], 10),
+    **dict.fromkeys(["erf", "erfc", "erfcx", "gammaln", "psi"], 20),
+    **dict.fromkeys(["betainc", "gammainc", "gammaincc", "ive", "kve"], 200),
+}
 
 
 class Elementwise(Op):
@@ -47,8 +54,10 @@ class Elementwise(Op):
             self.function = np.vectorize(scalar.impl, otypes=[dtype])
 
     def work(self, node: Node) -> float:
-        """Count Python's overhead too, where NumPy has no function for the operation."""
-        return node.size * (500 if isinstance(self.function, np.vectorize) else 1)
+        """Weigh by the function, and count Python's overhead where NumPy has none."""
+        return node.size * (
+            500 if isinstance(self.function, np.vectorize) else _WORK.get(self.name, 1)
+        )
 
     def run(self, *values: Any) -> Any:
         """Apply the function."""

@@ -11,10 +11,9 @@ import numpy as np
 from pymc_lgs.graph.node import FLOAT, Node, ordered
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.chunks import CACHED_FLOATS, slices
 from pymc_lgs.runtime.memory import SMALLER_MATRIX, require_memory
 
-# With smaller pieces, threads spend their time waiting for the GIL.
-_CACHE_ELEMENTS = 2**16
 _FOLD_ELEMENTS = 16
 _FUSE_ELEMENTS = 2**12
 _KEEP_ELEMENTS = 2**10
@@ -163,12 +162,7 @@ class _Fusion:
     def __call__(self, *batches: Array) -> Array:
         head = self.members[-1]
         out = np.empty((max(map(len, batches)), *head.shape), head.dtype)
-        members = max(1, _CACHE_ELEMENTS // head.size)
-        pieces = [
-            (slice(b, b + members), *region)
-            for b in range(0, len(out), members)
-            for region in self._regions
-        ]
+        pieces = [(some, *part) for some in slices(len(out), head.size) for part in self._regions]
 
         def fill(pieces: Sequence[tuple[slice, ...]]) -> None:
             # Reusing scratch arrays spares the allocator, which would return them to the system.
@@ -193,7 +187,7 @@ class _Fusion:
     def _regions(self) -> list[tuple[slice, ...]]:
         """The parts of one member, each of about the size of the cache."""
         head = self.members[-1]
-        count = max(1, round(head.size / (1 + self.lower) / _CACHE_ELEMENTS))
+        count = max(1, round(head.size / (1 + self.lower) / CACHED_FLOATS))
         shares = np.linspace(0, 1, count + 1) ** (0.5 if self.lower else 1)
         bounds = pairwise(np.unique(np.rint(head.shape[0] * shares).astype(int)).tolist())
         return [(slice(a, b), slice(b)) if self.lower else (slice(a, b),) for a, b in bounds]

@@ -15,8 +15,7 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.determinant import LogSize, SparseLogSize
 from pymc_lgs.graph.elementwise import Elementwise, elementwise
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered
-from pymc_lgs.graph.symbolic import restate
-from pymc_lgs.graph.trace import Tracer
+from pymc_lgs.graph.trace import Tracer, restate
 
 
 def gradients(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, literal, widened
 from pymc_lgs.runtime.arrays import Array, counting
 
-_SHORT_AXIS = 6
 # Rules go by name, so a reduction must not share one with the elementwise operation in it.
 _REDUCTIONS = {
     "add": "sum",
@@ -119,6 +118,10 @@ class Linear(Op):
     shape: Shape
     name = "sparse product"
 
+    def work(self, node: Node) -> float:
+        """Count the entries of the matrix."""
+        return max(node.size, self.matrix.nnz)
+
     def run(self, value: Array) -> Array:
         """Multiply each member."""
         return (self.matrix @ value.reshape(len(value), -1).T).T.reshape(len(value), *self.shape)
@@ -145,11 +148,7 @@ class Reduce(Op):
 
     def run(self, value: Array) -> Array:
         """Reduce each member."""
-        function = getattr(np, self.scalar.nfunc_spec[0])
-        if self.axes == (-1,) and 1 < value.shape[-1] <= _SHORT_AXIS < value.size // 64:
-            # NumPy starts its inner loop afresh for each row, which is slow for short ones.
-            return reduce(function, np.moveaxis(value.astype(self.dtype, copy=False), -1, 0))
-        return function.reduce(value, self.axes, self.dtype)
+        return getattr(np, self.scalar.nfunc_spec[0]).reduce(value, self.axes, self.dtype)
 
     def symbolic(self, variable: Any) -> Any:
         """Reduce."""

@@ -1,4 +1,4 @@
-"""Follow a PyTensor graph, restating each operation by its rule."""
+"""Follow a PyTensor graph, restating each operation by its rule, and turn nodes back into one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import singledispatch
@@ -6,6 +6,8 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor.basic import as_symbolic
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
@@ -13,6 +15,7 @@ from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Eye, Nonzero, Split
 from pytensor.tensor.extra_ops import Repeat, Unique
 from pytensor.tensor.shape import Reshape
 from pytensor.tensor.sharedvar import TensorSharedVariable
+from pytensor.tensor.type_other import NoneConst
 
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, widened
@@ -176,3 +179,21 @@ def _sample(node: Node) -> list[Any]:
     if node.dtype.kind != "f":
         return [np.zeros(node.shape, node.dtype)]
     return [np.ones(node.shape) + (np.eye(node.shape[-2], node.shape[-1]) if node.ndim > 1 else 0)]
+
+
+def restate(outputs: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
+    """Return a PyTensor variable for each output, in terms of the variables in `given`."""
+    variables = dict(given)
+    for node in ordered(outputs, lambda n: n.inputs if n.sources and n not in given else ()):
+        if node in given:
+            continue
+        if node.sources:
+            variable = node.op.symbolic(*(variables[source] for source in node.inputs))
+            variables[node] = pt.specify_shape(variable, node.shape) if node.ndim else variable
+        elif (value := constant(node)) is None:
+            variables[node] = NoneConst
+        elif isinstance(value, np.ndarray):
+            variables[node] = pt.constant(value, dtype=value.dtype)
+        else:
+            variables[node] = as_symbolic(value)
+    return [variables[node] for node in outputs]

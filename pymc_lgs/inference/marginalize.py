@@ -15,7 +15,7 @@ from pymc_lgs.analysis.split import SplitModel, total
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
-from pymc_lgs.graph.symbolic import restate
+from pymc_lgs.graph.trace import restate
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.provenance import (

@@ -15,8 +15,14 @@ from pymc_lgs.newdata.labels import as_index
 from pymc_lgs.problem.fixed import AffineMap
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems.inputs import Dimension, is_symbolic
-from pymc_lgs.systems.prior import Prior
-from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, form_of
+from pymc_lgs.systems.prior import (
+    CovarianceMatrix,
+    Diagonal,
+    PrecisionMatrix,
+    Prior,
+    Spread,
+    form_of,
+)
 
 # PyMC does not let a dimension share its name with a variable.
 _VARIABLE_NAMES = ("X", "beta", "f", "weights", "x", "y", "z")
@@ -35,7 +41,7 @@ class Scale(NamedTuple):
             return spread
         if isinstance(spread, Diagonal):
             return cls("sigma", np.sqrt(spread.variances))
-        return cls("cov" if isinstance(spread, Covariance) else "tau", spread.matrix)
+        return cls("cov" if isinstance(spread, CovarianceMatrix) else "tau", spread.matrix)
 
     @classmethod
     def of_variable(cls, name: str, value: Any) -> "Scale":
@@ -110,10 +116,12 @@ def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Dimension
     """Declare latents whose mean and spread are given. `dims` is None for one scalar."""
     if isinstance(spread, Diagonal) and not (regular := _is_regular(spread.variances)).all():
         return _declare_irregular(name, mean, spread.variances, regular, axis, dims)
-    if isinstance(spread, Covariance) and (rank := spread.root.shape[1]) < axis.size:
+    if isinstance(spread, CovarianceMatrix) and (rank := spread.root.shape[1]) < axis.size:
         raw = pm.Normal(f"{name}_raw", shape=rank)
         return pm.Deterministic(name, mean + pt.dot(spread.root, raw), dims=dims)
-    if isinstance(spread, Precision) and (spread.root is None or spread.root.shape[1] < axis.size):
+    if isinstance(spread, PrecisionMatrix) and (
+        spread.root is None or spread.root.shape[1] < axis.size
+    ):
         latents = pm.Flat(name, dims=dims)
         _declare_penalty(name, latents - mean, spread.prior(np.zeros(axis.size), axis))
         return latents

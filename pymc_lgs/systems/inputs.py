@@ -12,6 +12,7 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.newdata.labels import as_index, labels_of, positions
 from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.chunks import slices
 from pymc_lgs.runtime.memory import COPIED_ELEMENTS
 
 
@@ -61,10 +62,8 @@ def _pandas_floats(value: pd.Series | pd.DataFrame, name: str) -> Array:
 
 def require_finite(values: Array, name: str) -> Array:
     """Return `values`, or raise if any is NaN or infinite."""
-    if values.size > COPIED_ELEMENTS and len(values) > 1:
-        for slab in np.array_split(values, min(len(values), values.size // 2**17)):
-            require_finite(slab, name)
-    elif not np.isfinite(values).all():
+    slabs = slices(len(values), values[0].size) if values.size > COPIED_ELEMENTS else [...]
+    if not all(np.isfinite(values[slab]).all() for slab in slabs):
         raise ValueError(f"`{name}` holds a missing or infinite value. Only `y` may have gaps.")
     return values
 

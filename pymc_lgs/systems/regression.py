@@ -9,9 +9,9 @@ from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.newdata.labels import loading
 from pymc_lgs.runtime.process import public
 from pymc_lgs.systems.inputs import Dimension
+from pymc_lgs.systems.linear import StaticSystem
+from pymc_lgs.systems.prior import read_noise, the_one_given
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
-from pymc_lgs.systems.spread import read_noise, the_one_given
-from pymc_lgs.systems.static import StaticSystem
 
 if TYPE_CHECKING:
     import pymc as pm

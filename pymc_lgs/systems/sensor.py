@@ -14,10 +14,16 @@ from pymc_lgs.problem.linear_map import LinearMap, Part
 from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.checksums import Checksums
 from pymc_lgs.runtime.memory import COPIED_ELEMENTS, require_memory
-from pymc_lgs.systems.chunks import Reduced, is_chunked, reduce_rows
 from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite
-from pymc_lgs.systems.prior import Likelihood
-from pymc_lgs.systems.spread import Covariance, Diagonal, Precision, Spread, read_noise
+from pymc_lgs.systems.out_of_core import Reduced, is_chunked, reduce_rows
+from pymc_lgs.systems.prior import (
+    CovarianceMatrix,
+    Diagonal,
+    Likelihood,
+    PrecisionMatrix,
+    Spread,
+    read_noise,
+)
 
 _UNSEALED = Checksums()
 
@@ -74,7 +80,7 @@ class Sensor:
         One row for each observation.
     offset : ndarray
         One number, or one for each row.
-    noise : Diagonal, Covariance or Precision
+    noise : Spread
         Positive definite.
     axis : Dimension
         The rows.
@@ -197,7 +203,9 @@ def _independent(signal: AffineMap, variances: Array, readings: Array) -> Likeli
     return Likelihood((block,), -0.5 * scatter - log_scale)
 
 
-def _correlated(signal: AffineMap, noise: Covariance | Precision, readings: Array) -> Likelihood:
+def _correlated(
+    signal: AffineMap, noise: CovarianceMatrix | PrecisionMatrix, readings: Array
+) -> Likelihood:
     """Whiten the readings, in one block for each pattern of missing values."""
     weights, size = signal.matrix.toarray(), signal.matrix.shape[1]
     patterns, which = ~np.isnan(readings), np.zeros(1, int)

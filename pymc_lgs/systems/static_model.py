@@ -9,12 +9,11 @@ import pytensor.tensor as pt
 
 from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.systems import declare
-from pymc_lgs.systems.chunks import Reduced, is_chunked
 from pymc_lgs.systems.declare import Scale
 from pymc_lgs.systems.inputs import Dimension, is_symbolic
-from pymc_lgs.systems.prior import Prior
+from pymc_lgs.systems.out_of_core import Reduced, is_chunked
+from pymc_lgs.systems.prior import Diagonal, Prior, Spread, read_spread, the_one_given
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
-from pymc_lgs.systems.spread import Diagonal, Spread, read_spread, the_one_given
 
 
 def write_model(

@@ -9,8 +9,7 @@ import pytest
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import literal
-from pymc_lgs.graph.symbolic import restate
-from pymc_lgs.graph.trace import Tracer
+from pymc_lgs.graph.trace import Tracer, restate
 from tests.analysis.test_operations import PAIRS
 from tests.oracle import PYTHON
 

@@ -12,8 +12,8 @@ from pymc_lgs.factors.kalman.steps import (
     Cursor,
     KalmanState,
     Keep,
-    Observations,
-    Run,
+    Measurements,
+    Steps,
     Taped,
     Transitions,
     require_room,
@@ -50,7 +50,7 @@ class KalmanFactor:
     """
 
     def __init__(
-        self, start: KalmanState, observed: Observations, moving: Transitions, keep: Keep
+        self, start: KalmanState, observed: Measurements, moving: Transitions, keep: Keep
     ) -> None:
         observed, self._log_density = _decorrelated(observed)
         if moving.moves == len(observed.y):  # the last transition leads to a step without data
@@ -58,7 +58,7 @@ class KalmanFactor:
                 y=np.pad(observed.y, ((0, 1), (0, 0)), constant_values=np.nan)
             )
         observed, moving = (
-            Observations(*_plain(observed)),
+            Measurements(*_plain(observed)),
             Transitions(moving.moves, *_plain(moving[1:])),
         )
         steps, size = len(observed.y), len(start.mean)
@@ -182,7 +182,7 @@ class KalmanFactor:
         (observed, moving, keep), run = self._inputs, slice(self._reached, stop)
         means = self.filtered_means if keep == "last" else self.filtered_means[run]
         work = len(observed.y) * work_per_step(means.shape[1])
-        stretch = kind(origin, Run(observed.during(run), moving.into(run), means, keep, work))
+        stretch = kind(origin, Steps(observed.during(run), moving.into(run), means, keep, work))
         if stretch.degenerate >= 0:
             raise ValueError(
                 f"At step {run.start + stretch.degenerate} the past fixes an observation exactly, "
@@ -201,7 +201,7 @@ def _plain(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(np.require(array, float, ["C", "W", "A"]) for array in arrays)
 
 
-def _decorrelated(observed: Observations) -> tuple[Observations, float]:
+def _decorrelated(observed: Measurements) -> tuple[Measurements, float]:
     """Make the noise independent between series, and return the log determinant of doing so."""
     y, observation, roots = observed
     if roots.ndim == 2:
@@ -223,4 +223,4 @@ def _decorrelated(observed: Observations) -> tuple[Observations, float]:
     whitened = y @ whiten[0].T if len(whiten) == 1 else np.einsum("tij,tj->ti", whiten[which], y)
     whitened[missing] = np.nan
     log_determinant = -np.broadcast_to(log_sds, len(y)).sum()
-    return Observations(whitened, seen, np.ones((1, len(eye)))), log_determinant
+    return Measurements(whitened, seen, np.ones((1, len(eye)))), log_determinant

@@ -13,8 +13,8 @@ from pymc_lgs.factors.kalman.kernels import TINY
 from pymc_lgs.factors.kalman.steps import (
     Cursor,
     KalmanState,
-    Observations,
-    Run,
+    Measurements,
+    Steps,
     require_room,
     run_kernel,
 )
@@ -22,7 +22,7 @@ from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.jit import Kernel
 
 
-def is_scalar(start: KalmanState, observed: Observations) -> bool:
+def is_scalar(start: KalmanState, observed: Measurements) -> bool:
     """Whether `Scalar` can take the steps once the state is no longer diffuse."""
     return len(start.mean) == 1 and observed.noise.min(initial=1.0) > TINY
 
@@ -32,7 +32,7 @@ class Scalar:
 
     degenerate = -1
 
-    def __init__(self, start: KalmanState, run: Run) -> None:
+    def __init__(self, start: KalmanState, run: Steps) -> None:
         observed, moving, means, keep, work = run
         self._means, self._work, self.noise_size = means, work // 8, len(observed.y)
         require_room(4 * len(means), self.noise_size, 1)

@@ -15,8 +15,8 @@ import numpy as np
 from pymc_lgs.factors.kalman.kernels import inlined
 from pymc_lgs.factors.kalman.steps import (
     Cursor,
-    Observations,
-    Run,
+    Measurements,
+    Steps,
     Taped,
     Transitions,
     run_kernel,
@@ -32,7 +32,7 @@ _ROUNDING = 1e-13
 _DRIFT = 1e-10
 
 
-def uniform_runs(observed: Observations, moving: Transitions) -> list[slice]:
+def uniform_runs(observed: Measurements, moving: Transitions) -> list[slice]:
     """Return the runs of steps that share their matrices and gaps, and are worth testing."""
     steps, shortest = len(observed.y), 4 * _spacing(moving.transition.shape[1])
     if steps <= shortest:
@@ -80,7 +80,7 @@ class Steady:
 
     degenerate = -1
 
-    def __init__(self, step: Taped, run: Run) -> None:
+    def __init__(self, step: Taped, run: Steps) -> None:
         observed, moving, means, keep, work = run
         self._step, self._means, self._work = step, means, work
         self.roots, self.diffuse_roots = step.roots, step.diffuse_roots

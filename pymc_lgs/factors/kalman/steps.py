@@ -27,7 +27,7 @@ class KalmanState(NamedTuple):
     unresolved: int
 
 
-class Observations(NamedTuple):
+class Measurements(NamedTuple):
     """Observations less their offset, with stacks of their matrices and of sds or roots."""
 
     y: Array
@@ -64,7 +64,7 @@ class Cursor:
         self.w, self.used, self.noise = w, used, noise
 
 
-class Run(NamedTuple):
+class Steps(NamedTuple):
     """Some consecutive steps.
 
     Attributes
@@ -79,7 +79,7 @@ class Run(NamedTuple):
         The operations of the whole pass, which decide whether the kernels are compiled.
     """
 
-    observed: Observations
+    observed: Measurements
     moving: Transitions
     means: Array
     keep: Keep
@@ -97,7 +97,7 @@ class Taped:
         As in `run_filter`, for a single step.
     """
 
-    def __init__(self, start: KalmanState, run: Run) -> None:
+    def __init__(self, start: KalmanState, run: Steps) -> None:
         observed, moving, means, keep, work = run
         size, flat = start.diffuse.shape
         steps, series = observed.y.shape

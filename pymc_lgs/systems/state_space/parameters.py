@@ -12,7 +12,7 @@ from pymc_lgs.factors.kalman.steps import KalmanState
 from pymc_lgs.newdata.labels import labels_of, transposed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.systems.inputs import Dimension, finite, floats
-from pymc_lgs.systems.spread import Covariance, checked_root, read_spread
+from pymc_lgs.systems.prior import CovarianceMatrix, checked_root, read_spread
 from pymc_lgs.systems.state_space.timeline import Schedule, ordered_times, time_first
 
 
@@ -144,7 +144,7 @@ def read_initial(mean: Any, cov: Any, states: Dimension) -> KalmanState:
         flat = np.isposinf(values)
         values[flat] = 0.0
     spread = read_spread(name, values, states)
-    root = spread.root if isinstance(spread, Covariance) else np.diag(np.sqrt(spread[0]))
+    root = spread.root if isinstance(spread, CovarianceMatrix) else np.diag(np.sqrt(spread[0]))
     centre = np.zeros(size) + states.vector(mean, "initial_mean")
     return KalmanState(centre, root, np.eye(size)[:, flat], int(flat.sum()))
 

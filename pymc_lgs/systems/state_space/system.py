@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pymc_lgs.factors.kalman.factor import KalmanFactor
-from pymc_lgs.factors.kalman.steps import Keep, Observations, Transitions
+from pymc_lgs.factors.kalman.steps import Keep, Measurements, Transitions
 from pymc_lgs.gaussian import Layout
 from pymc_lgs.newdata.labels import loading
 from pymc_lgs.runtime.arrays import Array
@@ -256,7 +256,7 @@ class StateSpaceSystem:
 
     def _factor(self, y: Array, inputs: Array, moves: int, keep: Keep) -> KalmanFactor:
         offset = self._window("observation_offset", len(y))
-        observed = Observations(
+        observed = Measurements(
             y - offset if offset.any() else y,
             self._window("observation", len(y)),
             self._window("observation_cov", len(y)),

@@ -19,7 +19,7 @@ from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.runtime.process import public
 from pymc_lgs.systems import declare
 from pymc_lgs.systems.declare import Scale
-from pymc_lgs.systems.gp.function import (
+from pymc_lgs.systems.function_values import (
     FunctionValues,
     evaluate,
     is_random,
@@ -27,8 +27,8 @@ from pymc_lgs.systems.gp.function import (
     with_exact_distances,
 )
 from pymc_lgs.systems.inputs import Dimension, finite, is_symbolic, layout_of
+from pymc_lgs.systems.prior import checked_root, read_noise
 from pymc_lgs.systems.sensor import read_rows
-from pymc_lgs.systems.spread import checked_root, read_noise
 
 
 @public
