@@ -169,11 +169,12 @@ def _gaussian_or_without_data(job: Job) -> str | None:
 
 
 def _worth_integrating(job: Job) -> str | None:
-    if not (job.partition.gaussian or _is_integrated_by_hand(job.traced)):
+    latents, others = sum(n.size for n in job.inputs(job.partition.gaussian)), job.coordinates
+    few = others <= _FEW_COORDINATES
+    if not (job.partition.gaussian or (few and _is_integrated_by_hand(job.traced))):
         return "no variable can be integrated exactly"
-    latents = sum(node.size for node in job.inputs(job.partition.gaussian))
-    if job.coordinates > _FEW_COORDINATES and latents < _LEAST_SHARE * job.coordinates:
-        return f"integrating {latents} coordinates gains little while {job.coordinates} remain"
+    if not few and latents < _LEAST_SHARE * others:
+        return f"only {latents} of {latents + others} coordinates can be integrated"
     return None
 
 
