@@ -17,7 +17,7 @@ from pymc_lgs.analysis.support import excluded
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.linalg import Cholesky
-from pymc_lgs.graph.node import FLOAT, Node, ordered
+from pymc_lgs.graph.node import FLOAT, Node, sources_of, varying
 from pymc_lgs.model.traced import TracedModel, Variable
 from pymc_lgs.runtime.arrays import Array
 
@@ -69,7 +69,7 @@ def _bounds_its_parents(nodes: Sequence[Node], variable: Variable, traced: Trace
 
     The model has no density there. The parents are probed near zero and far from it.
     """
-    below = [n for n in _varying(nodes) if n.sources]
+    below = varying(nodes)
     checks = [c for n in below if isinstance(n.op, ops.Check) for c in n.inputs[1:]]
     partial = [n for n in below if n.operation in _WITH_A_DOMAIN]
     checks += [ops.compare(ps.invert, ops.compare(ps.isnan, n)) for n in partial]
@@ -77,7 +77,7 @@ def _bounds_its_parents(nodes: Sequence[Node], variable: Variable, traced: Trace
     for check in checks:
         if check.sources & variable.input.sources:
             continue
-        orders = [n.shape[-1] for n in _varying([check]) if isinstance(n.op, Cholesky)]
+        orders = [n.shape[-1] for n in varying([check]) if isinstance(n.op, Cholesky)]
         if not orders:
             plain.append(check)
         elif max(orders) < _KERNEL_SIZE:  # a kernel is positive definite, and costly to probe
@@ -86,16 +86,12 @@ def _bounds_its_parents(nodes: Sequence[Node], variable: Variable, traced: Trace
     outright, rng = excluded([], plain), np.random.default_rng(0)
     for reach in _REACHES:
         outputs = [outright, *failures] if reach == _REACHES[0] else [outright]
-        sources = Node(None, outputs, ()).sources
+        sources = sources_of(outputs)
         parents = [v for v in traced.variables.values() if v.input.sources & sources]
         plan = Evaluator(outputs, [v.input for v in parents])
         if any(batch.any() for batch in plan(*(_probes(v, reach, rng) for v in parents))):
             return True
     return False
-
-
-def _varying(nodes: Sequence[Node]) -> list[Node]:
-    return ordered(nodes, lambda node: node.inputs if node.sources else ())
 
 
 def _probes(variable: Variable, reach: float, rng: np.random.Generator) -> Array:

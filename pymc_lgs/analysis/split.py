@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 import pytensor.scalar as ps
 
-from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.extract.extraction import Extraction
 from pymc_lgs.analysis.support import (
     at_fixed_latents,
     excluded,
     has_fragile_branch,
     is_finite,
+    not_finite,
     silenced,
 )
 from pymc_lgs.graph import ops

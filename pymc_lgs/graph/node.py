@@ -114,6 +114,16 @@ def widened(dtype: Any) -> np.dtype:
     return FLOAT if dtype.kind == "f" else dtype
 
 
+def sources_of(nodes: Iterable[Node]) -> int:
+    """Return the bits of all the inputs that some nodes depend on."""
+    return reduce(or_, (node.sources for node in nodes), 0)
+
+
+def varying(outputs: Iterable[Node]) -> list[Node]:
+    """Return those of `outputs` and their ancestors that are not constant, parents first."""
+    return [n for n in ordered(outputs, lambda n: n.inputs if n.sources else ()) if n.sources]
+
+
 def ordered[T](outputs: Iterable[T], parents: Callable[[T], Iterable[T]]) -> list[T]:
     """Return `outputs` and their ancestors, parents first, at any depth of graph."""
     order, seen = [], set()

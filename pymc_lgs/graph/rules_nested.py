@@ -14,7 +14,7 @@ from pytensor.xtensor.basic import XOp
 
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.internals import support_shape
-from pymc_lgs.graph.node import Node, Nodes, UntraceableError, ordered, widened
+from pymc_lgs.graph.node import Node, Nodes, UntraceableError, ordered, sources_of, widened
 from pymc_lgs.graph.ops import Input
 from pymc_lgs.graph.scan import Loop, Recurrence
 from pymc_lgs.graph.trace import RANDOM, Tracer, nothing, shape_varies, translate
@@ -91,7 +91,7 @@ def _(op: Scan, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     body = body[: len(buffers) + info.n_nit_sot]
     steps = int(constant(inputs[0]))
     # Tracing may look through a fixed input to its parents, so the loop takes whatever it reads.
-    stepping = Node(None, rows, ()).sources
+    stepping = sources_of(rows)
     below = ordered(body, lambda node: node.inputs if node.sources & stepping else ())
     fixed = [*fixed, *(n for n in below if n.sources and not n.sources & stepping)]
     recurrence = Recurrence(steps, sequences, buffers, fixed, taps, rows, body, tracer.new_bit())
@@ -99,7 +99,7 @@ def _(op: Scan, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
         return [*recurrence.equations, *hidden]
 
     shapes = [node.shape for node in buffers] + [(steps, *n.shape) for n in body[len(buffers) :]]
-    random = Node(None, body, ()).sources & RANDOM
+    random = sources_of(body) & RANDOM
     restate = partial(_restate_scan, apply, steps)
     recurrence.outputs = [
         Node(Loop(recurrence, k, restate), recurrence.inputs, shape, row.dtype, random)

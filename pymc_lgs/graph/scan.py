@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pymc_lgs.graph.evaluate import Evaluator
-from pymc_lgs.graph.node import Node, Op
+from pymc_lgs.graph.node import Node, Op, sources_of
 from pymc_lgs.graph.ops import Input, move, take
 from pymc_lgs.graph.vectorize import vectorize
 from pymc_lgs.runtime.arrays import Array
@@ -59,7 +59,7 @@ class Recurrence:
     @cached_property
     def states(self) -> list[Node]:
         """Stand-ins for the whole trajectories, which `equations` define."""
-        sources = Node(None, self.inputs, ()).sources | self.state_bit
+        sources = sources_of(self.inputs) | self.state_bit
         return [
             Node(State("a scan's state", self, k), (), buffer.shape, buffer.dtype, sources)
             for k, buffer in enumerate(self.buffers)

@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.graph.replace import vectorize_graph
 from scipy import sparse
 
-from pymc_lgs.graph.node import Node, Op, ordered
+from pymc_lgs.graph.node import Node, Op, ordered, sources_of
 from pymc_lgs.graph.ops import Check, Input, Linear, Move, Reshape, broadcast, linear, reshape, take
 from pymc_lgs.runtime.arrays import Array
 
@@ -17,7 +17,7 @@ from pymc_lgs.runtime.arrays import Array
 def vectorize(outputs: Sequence[Node], stacks: Mapping[Node, Node], length: int) -> list[Node]:
     """Return the outputs for `length` values at once of the inputs that `stacks` replaces."""
     stacked = dict(stacks)
-    replaced = Node(None, list(stacks), ()).sources
+    replaced = sources_of(stacks)
 
     def lifted(node: Node) -> Node:
         return stacked.get(node) or reshape(node, (1, *node.shape))

@@ -81,14 +81,22 @@ def _sampled(
             f"Storing {count:,} draws of {quoted(sorted(per_row))} for {rows:,} rows",
             "Leave out `include_response_params`, or ask for fewer draws.",
         )
-    # The reported intercept needs the slopes, whether or not they are wanted.
     stored = [name for name in reported(inner, None) if name not in per_row]
+    if var_names is not None and not include_response_params:
+        stored = reported(inner, [*names, *_common_terms(model)])
     idata = sampler(model=inner, var_names=stored, **settings)
     idata = model.backend._clean_results(idata, omit_offsets, include_response_params)
     model.backend.fit = True
     if var_names is not None:
         idata["posterior"] = idata["posterior"].to_dataset()[names]
     return idata
+
+
+def _common_terms(model: Any) -> list[str]:
+    """Return the intercepts and slopes, which Bambi's conversion reads whether or not wanted."""
+    parts = model.distributional_components.values()
+    terms = [term for part in parts for term in (part.intercept_term, *part.common_terms.values())]
+    return [term.alias or term.name for term in terms if term is not None]
 
 
 def as_reported(model: Any, idata: Any) -> xr.DataTree | None:

@@ -23,7 +23,7 @@ from pymc_lgs.analysis.split import total
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, ordered
+from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, ordered, sources_of
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.lineage import all_inputs, is_shared_array
@@ -144,7 +144,7 @@ def _steps(variable: Variable, terms: list[Node], traced: TracedModel) -> tuple[
     parents = set(traced.model.basic_RVs) - {rv}
     with suppress(UntraceableError):
         [node] = _inlined([unnamed], {v: tracer(v) for v in parents}, tracer, steps)
-        if not Node(None, [node, *(n for s in steps for n in s.needs)], ()).sources & RANDOM:
+        if not sources_of([node, *(n for s in steps for n in s.needs)]) & RANDOM:
             return node, steps
     # What is left, such as a loop that draws as it goes, takes one draw at a time.
     needs, compute = _in_pytensor(traced, [rv], parents)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.analysis.diagnosis import not_finite
 from pymc_lgs.analysis.split import SplitModel, side_by_side, unpacked
+from pymc_lgs.analysis.support import not_finite
 from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
-from pymc_lgs.graph.node import Node, literal, ordered
+from pymc_lgs.graph.node import Node, literal, ordered, varying
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.problem.parametric import ParametricProblem
@@ -203,9 +203,9 @@ class MarginalGradient:
         outputs = [(split.rest, literal(1.0)), *zip(nodes, seeds)]
         slopes = gradients(outputs, inputs, tracer, guarded)
 
-        forward = set(ordered([split.rest, *nodes], lambda n: n.inputs if n.sources else ()))
+        forward = set(varying([split.rest, *nodes]))
         backward = ordered(slopes, lambda n: n.inputs if n.sources and n not in forward else ())
-        saved = [node for node in backward if node in forward and node.sources]
+        saved = [node for node in backward if node in forward]
         self._forward = split.plan([split.rest, *nodes, *saved])
         self._backward = Evaluator(slopes, [*seeds, *saved])
 

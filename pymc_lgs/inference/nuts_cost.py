@@ -15,7 +15,7 @@ from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.linalg import MatMul, Solve
-from pymc_lgs.graph.node import Node, UntraceableError, literal, ordered
+from pymc_lgs.graph.node import Node, UntraceableError, literal, varying
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.walkers import Gradient
@@ -64,12 +64,12 @@ def nuts_is_faster(
 
 def _gradient_seconds(split: SplitModel) -> float:
     """Predict the time of one compiled gradient of the original model."""
-    nodes = ordered([t.node for t in split.terms], lambda n: n.inputs if n.sources else ())
+    nodes = varying(term.node for term in split.terms)
     return _SECONDS_PER_GRADIENT + sum(map(_node_seconds, nodes))
 
 
 def _node_seconds(node: Node) -> float:
-    if not (node.sources and node.inputs):
+    if not node.inputs:
         return 0.0
     if isinstance(node.op, Solve) and node.shape[-2] < _SMALL_MATRIX:
         return _SECONDS_PER_SOLVED * node.size

@@ -17,7 +17,7 @@ from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
-from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
+from pymc_lgs.graph.node import FLOAT, Node, literal, ordered, sources_of
 from pymc_lgs.model.traced import Term, TracedModel, Variable
 from pymc_lgs.runtime.arrays import Array
 
@@ -80,7 +80,7 @@ def _failing_checks(split: SplitModel) -> list[Node]:
 
 def _unsolved(traced: TracedModel, checks: Sequence[Node]) -> list[str]:
     def read_by(nodes: Sequence[Node]) -> list[str]:
-        sources = Node(None, nodes, ()).sources
+        sources = sources_of(nodes)
         return [name for name, v in traced.variables.items() if v.input.sources & sources]
 
     def parents(name: str) -> list[str]:

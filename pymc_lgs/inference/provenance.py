@@ -9,7 +9,7 @@ import xarray as xr
 from pymc_lgs.analysis.split import SplitModel, side_by_side, total
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
-from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.node import Node, sources_of
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.traced import TracedModel, Variable
@@ -187,7 +187,7 @@ def _coordinates(
         node = (
             value if transform is None else traced.tracer(transform.forward(rv, *rv.owner.inputs))
         )
-        if node.sources & ~Node(None, list(given), ()).sources:
+        if node.sources & ~sources_of(given):
             return None
         inputs += Evaluator([node], list(given))(*given.values())
     return inputs

@@ -21,7 +21,7 @@ from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import Funnel, SamplerFailed, TooLargeError, quoted
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.linalg import Cholesky
-from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, ordered
+from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, varying
 from pymc_lgs.graph.ops import Opaque
 from pymc_lgs.graph.scan import Loop
 from pymc_lgs.inference import options
@@ -181,11 +181,7 @@ def _worth_integrating(job: Job) -> str | None:
 def _is_integrated_by_hand(traced: TracedModel) -> bool:
     """Whether a likelihood is Gaussian with an unknown covariance, as `gp.Marginal`'s is."""
     likelihoods = [term.node for term in traced.terms if term.role == "likelihood"]
-    return any(isinstance(node.op, Cholesky) for node in _varying(likelihoods))
-
-
-def _varying(outputs: Sequence[Node]) -> list[Node]:
-    return [n for n in ordered(outputs, lambda n: n.inputs if n.sources else ()) if n.sources]
+    return any(isinstance(node.op, Cholesky) for node in varying(likelihoods))
 
 
 def _room_for_the_draws(job: Job) -> str | None:
@@ -212,7 +208,7 @@ def _differentiable(job: Job) -> str | None:
         return f"there is no gradient in the discrete {quoted(discrete)}"
     # Only these two operations can lack a derivative. With latents in them they are integrated.
     latents = sum(node.sources for node in job.inputs(job.partition.gaussian))
-    nodes = _varying([term.node for term in job.traced.terms])
+    nodes = varying([term.node for term in job.traced.terms])
     doubtful = [n for n in nodes if isinstance(n.op, Loop | Opaque) and not n.sources & latents]
     try:
         gradients([(node, node) for node in doubtful], [], job.traced.tracer)

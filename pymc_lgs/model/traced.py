@@ -10,7 +10,7 @@ import pymc as pm
 
 from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered
+from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, sources_of
 from pymc_lgs.graph.ops import Label
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.model import coordinates, restatements
@@ -252,7 +252,7 @@ class TracedModel:
         value, own = self.tracer(rv), self.variables.get(rv.name)
         if own is None or own.transform is None:
             return value
-        sources = Node(None, [self.tracer(x) for x in rv.owner.inputs], ()).sources
+        sources = sources_of([self.tracer(x) for x in rv.owner.inputs])
         bits = [v.input.sources & sources for v in self.variables.values() if not v.transform]
         densities = derive() if any(bits) else []
         latent = any(not Degrees(bit).faults(node, 2) for bit in bits if bit for node in densities)

@@ -25,7 +25,7 @@ from pymc_lgs.factors.choose import solve
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import named
 from pymc_lgs.graph.evaluate import Evaluator
-from pymc_lgs.graph.node import Node, Shape, ordered
+from pymc_lgs.graph.node import Node, Shape, varying
 from pymc_lgs.graph.scan import Loop
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.integration.integrator import Integrator
@@ -82,8 +82,7 @@ class FreshDraws:
         self._work = sum(node.size for node in outputs) + sum(plan.work for plan in plans)
         # A user's operation might keep state.
         read = [*outputs, *(node for item in fresh for node in item.needs)]
-        below = ordered(read, lambda node: node.inputs if node.sources else ())
-        foreign = any(node.sources and isinstance(node.op, ops.Opaque | Loop) for node in below)
+        foreign = any(isinstance(node.op, ops.Opaque | Loop) for node in varying(read))
         self._is_threadsafe = not foreign and all(item.is_threadsafe for item in fresh)
 
     def __call__(self, given: Sequence[Array], count: int, rng: np.random.Generator) -> list[Array]:

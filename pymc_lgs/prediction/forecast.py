@@ -11,7 +11,7 @@ import numpy as np
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import Node, UntraceableError
+from pymc_lgs.graph.node import Node, UntraceableError, sources_of
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.lineage import lineage
 from pymc_lgs.model.snapshot import Snapshot
@@ -233,9 +233,9 @@ def _readings(merged: Merged) -> list[dict[Any, Any]]:
 
 
 def _needed(fresh: list[Fresh], nodes: list[Node]) -> list[Fresh]:
-    sources, needed = Node(None, nodes, ()).sources, []
+    sources, needed = sources_of(nodes), []
     for item in reversed(fresh):
         if item.input.sources & sources:
             needed.append(item)
-            sources |= Node(None, item.needs, ()).sources
+            sources |= sources_of(item.needs)
     return needed[::-1]

@@ -3,6 +3,7 @@
 import numpy as np
 
 import pymc_lgs as lgs
+from pymc_lgs.analysis.partition import examine
 from tests.fuzz.reference import Reference
 from tests.splitting import marginal_of
 
@@ -15,7 +16,7 @@ _LARGEST_COVARIANCE = 320
 def check(draft, twisted):
     """Raise if the library is wrong or refuses without cause; else return its verdict."""
     if twisted:
-        kind = lgs.analyze(draft.model).kind
+        kind = examine(draft.model, whole=True)[0].kind  # the reference has every variable
     else:
         kind = "conditional" if draft.hyperparameters else "exact"
     if kind == "exact":

@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_lgs as lgs
-from pymc_lgs.inference.bambi import as_reported, as_sampled, pymc_model
+from pymc_lgs.inference.bambi import as_reported, as_sampled, fit, pymc_model
 
 bmb = pytest.importorskip("bambi")
 
@@ -107,6 +107,17 @@ def test_the_log_likelihood_is_that_of_the_reported_terms(multilevel):
 def test_response_parameters_beyond_memory(exact):
     with pytest.raises(lgs.TooLargeError, match="include_response_params"):
         lgs.sample(10**11, model=exact, include_response_params=True)
+
+
+def test_effects_that_are_not_asked_for_are_not_drawn(data):
+    def sampler(var_names, **settings):
+        asked.extend(var_names)
+        return lgs.sample(var_names=var_names, **settings)
+
+    asked, model = [], bmb.Model("y ~ x + (1|g)", data)
+    model.set_alias({"x": "slope"})
+    assert list(fit(sampler, model, ["sigma"], draws=50, chains=1).posterior) == ["sigma"]
+    assert set(asked) == {"sigma", "Intercept", "slope"}
 
 
 def test_other_inference_methods_go_to_fit(exact, monkeypatch):

@@ -16,7 +16,7 @@ from pymc_lgs.analysis.extract.recurrences import FillError, Substitution, as_tr
 from pymc_lgs.analysis.extract.rules import stride_of, summands
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.linalg import kernel_roots
-from pymc_lgs.graph.node import Node
+from pymc_lgs.graph.node import Node, sources_of
 from pymc_lgs.graph.scan import State
 from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
 from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
@@ -166,7 +166,7 @@ class Extraction:
                 pieces.append(Entries(own, own, repeated(1.0, node.size)))
         terms = coalesced(Entries.joined(sums))
         if sums:
-            sources = Node(None, self.implied, ()).sources
+            sources = sources_of(self.implied)
 
             def make_room(size: int) -> int:
                 return columns.start(Node(None, (), [size], sources=sources))
@@ -214,7 +214,7 @@ def _names(
     nodes, firsts = zip(*starts.items())
     columns = positions if kept is None else kept[positions]
     holders = np.unique(np.searchsorted(firsts, columns, side="right") - 1)
-    sources = Node(None, [nodes[k] for k in holders], ()).sources
+    sources = sources_of([nodes[k] for k in holders])
     return [node.op.name for node in latents if node.sources & sources]
 
 

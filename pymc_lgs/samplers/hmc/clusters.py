@@ -14,8 +14,8 @@ from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.walkers import Gradient, Walkers
 from pymc_lgs.samplers.hmc.warmup import warm_up
-from pymc_lgs.samplers.modes.images import images
 from pymc_lgs.samplers.modes.propriety import among
+from pymc_lgs.samplers.modes.scans import images
 from pymc_lgs.samplers.modes.search import MOST_MODES, find_modes
 from pymc_lgs.samplers.target import Mode, Target
 

@@ -57,7 +57,7 @@ class PoolRequirement:
 def sufficient_pool(
     target: Target, modes: Sequence[Mode], requirement: PoolRequirement, rng: np.random.Generator
 ) -> Pool:
-    """Return a pool that meets the demand, from a proposal adapted as far as that takes.
+    """Return a pool that meets the requirement, from a proposal adapted as far as that takes.
 
     A pool that falls short is learnt from, so the next proposal covers what it uncovered.
     """
@@ -78,7 +78,7 @@ def sufficient_pool(
             uncovered, joined = tail_search(
                 target, pool, max(requirement.error / 10, 20 / len(pool)), rng
             )
-            # Scouts see only the near part of what is missing, hence the wide margin.
+            # The search sees only the near part of what is missing, hence the wide margin.
             if uncovered < requirement.error / 30:
                 return pool
             pool = joined
@@ -110,7 +110,7 @@ class _Learner:
         self._count = (400 + 100 * size + 3 * size**2) * max(min(len(modes), 4), heavy)
 
     def found_it_easy(self) -> bool:
-        """Whether the shape has no thin ridge to scout along.
+        """Whether the shape has no thin ridge to search along.
 
         It must have been fitted soon, and the curvature at the modes must suit most of its mass.
         """
@@ -155,7 +155,7 @@ def tail_search(
     uncovered : float
         The mass found at points that would each take more than the share `heavy` of the pool.
     joined : Pool
-        The pool and the scouts, weighted as one sample from the mixture of their proposals.
+        The pool and the new points, weighted as one sample from the mixture of their proposals.
     """
     local = _local_mixture(pool, rng)
     tail_points = local.draw(_TAIL_POINTS, rng)
@@ -170,7 +170,7 @@ def tail_search(
 
 
 def _local_mixture(pool: Pool, rng: np.random.Generator) -> StudentMixture:
-    """Return components at the frontier, each shaped like the draws that are nearest to it."""
+    """Return components at the outermost points, each shaped like the draws nearest to it."""
     draws = pool.points[np.unique(rng.choice(len(pool), 2000, p=pool.weights))]
     extremes = draws[rng.permutation(np.append(draws.argmin(0), draws.argmax(0)))[:_EXTREMES]]
     centres = np.vstack([extremes, pool.points[np.argsort(-pool.weights)[:_HEAVIEST]]])

@@ -165,7 +165,7 @@ def _checked_pool(
     target = target.verified_above(max(mode.ceiling for mode in modes))
     if worth_interpolating(target):
         tolerance = _INTERPOLATION_SHARE * requirement.error
-        # Whatever goes wrong with the stand-in, the true density remains.
+        # Whatever goes wrong with the surrogate, the true density remains.
         with suppress(SamplerFailed, np.linalg.LinAlgError):
             surrogate = Surrogate(target, modes, tolerance, rng)
             for _ in range(3):

@@ -1,4 +1,4 @@
-"""A cheap stand-in for a costly density, which refines itself where it is asked."""
+"""A cheap interpolant of a costly density, which refines itself where it is asked."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

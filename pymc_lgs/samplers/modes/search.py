@@ -9,9 +9,8 @@ from pymc_lgs.errors import Funnel
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import climb, reached
 from pymc_lgs.samplers.modes.catalogue import NEGLIGIBLE_LOG_MASS, Catalogue
-from pymc_lgs.samplers.modes.images import images
 from pymc_lgs.samplers.modes.propriety import require_proper
-from pymc_lgs.samplers.modes.scans import profile, scan
+from pymc_lgs.samplers.modes.scans import images, profile, scan
 from pymc_lgs.samplers.modes.starts import (
     MOVES,
     USUAL_STAGES,
