@@ -94,7 +94,7 @@ def _sampled(
 
 def _common_terms(model: Any) -> list[str]:
     """Return the intercepts and slopes, which Bambi's conversion reads whether or not wanted."""
-    parts = model.distributional_components.values()
+    parts = [built.component for built in model.backend.distributional_components.values()]
     terms = [term for part in parts for term in (part.intercept_term, *part.common_terms.values())]
     return [term.alias or term.name for term in terms if term is not None]
 
