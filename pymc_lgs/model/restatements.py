@@ -115,8 +115,7 @@ def restated_density(rv: Any, tracer: Tracer) -> Node | None:
     if (precision := _precision(cov)) is None:
         scales, mixing = _root(cov)
         return None if scales is None else _bounded(_by_root(delta, scales, mixing), cov)
-    terms = sparse_terms(precision)
-    if terms and any(sparse.tril(part, -1).count_nonzero() for _, part in terms):
+    if (terms := sparse_terms(precision)) and _suits_sparse_factor(terms):
         return _by_sparse_precision(delta, terms)
     if (diagonal := diagonal_of(precision)) is not None:
         density = _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
@@ -145,6 +144,14 @@ def _by_precision(delta: Node, scalar: Node, matrix: Node) -> Node:
     scale = reduced(combine(ps.sub, combine(ps.log, pivots), LOG_ROOT_2PI), [-1])
     density = combine(ps.sub, scale, combine(ps.mul, 0.5, scalar, form))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
+
+
+def _suits_sparse_factor(terms: SparseTerms) -> bool:
+    if not any(sparse.tril(part, -1).count_nonzero() for _, part in terms):
+        return False
+    # Whether a singular matrix passes is down to rounding, and PyMC's is that of a dense factor.
+    unit = [(literal(1.0), terms[0][1])]
+    return len(terms) > 1 or bool(np.isfinite(constant(sparse_log_determinant(unit))))
 
 
 def _by_sparse_precision(delta: Node, terms: SparseTerms) -> Node:

@@ -9,7 +9,9 @@ from scipy import sparse, stats
 
 import pymc_lgs as lgs
 from pymc_lgs.graph import determinant
+from pymc_lgs.graph.node import literal
 from pymc_lgs.inference.marginal import MarginalGradient
+from pymc_lgs.model import restatements
 from tests.oracle import PYTHON
 from tests.splitting import marginal_of
 
@@ -101,3 +103,9 @@ def test_a_large_map_is_never_dense():
         field = pm.CAR("u", np.zeros(size), chain, pm.Uniform("alpha"), 1.0)
         pm.Normal("y", field, observed=np.ones(size))
         assert list(lgs.analyze().gaussian) == ["u"]
+
+
+def test_a_precision_without_a_sparse_factor_is_left_to_the_dense_one(monkeypatch):
+    monkeypatch.setattr(restatements, "sparse_log_determinant", lambda terms: literal(np.nan))
+    precision = PRECISIONS["multiple"]
+    check(lambda *both: pm.MvNormal("u", MEAN, tau=precision(*both)), precision, Y[0])
