@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from pymc_lgs.comparison.folds import whitened_scores
-from pymc_lgs.integration.cholesky import Cholesky
+from pymc_lgs.integration.cholesky import CholeskyMethod
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.precision.reduction import row_lengths
@@ -30,7 +30,9 @@ class IndependentPoints:
         Roughly the time for one draw.
     """
 
-    def __init__(self, method: Cholesky, observed: list[tuple[ParametricBlock, Entries]]) -> None:
+    def __init__(
+        self, method: CholeskyMethod, observed: list[tuple[ParametricBlock, Entries]]
+    ) -> None:
         weights, rows, start = [], [], 0
         for block, own in observed:
             value, ids = (np.broadcast_to(a, block.residual.rows)[own.row] for a in block[1:3])
@@ -64,7 +66,9 @@ class IndependentPoints:
         least = pairs * (costs.LISTING + draws * costs.SPARSE_PRODUCT / 2)
         if pairs > _MOST_PAIRS or least > budget:
             return None
-        if not isinstance(method := Integrator(problem, typical, outputs=residuals).fast, Cholesky):
+        if not isinstance(
+            method := Integrator(problem, typical, outputs=residuals).fast, CholeskyMethod
+        ):
             return None
         points = cls(method, observed)
         worthwhile = draws * points.seconds <= budget and points.scores(typical[None])[1].all()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.comparison.observations import Observations
+from pymc_lgs.comparison.observations import ObservedData
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.factors.base import is_selection
 from pymc_lgs.factors.choose import solve
@@ -38,7 +38,7 @@ class JointProblem:
         The one over ``z``.
     """
 
-    def __init__(self, observations: Observations, left_out: Array | None = None) -> None:
+    def __init__(self, observations: ObservedData, left_out: Array | None = None) -> None:
         whole, self._values = observations.split.problem, observations.values
         columns = _data_columns(observations)
         if left_out is not None:
@@ -113,7 +113,7 @@ class JointProblem:
         )
 
 
-def _data_columns(observations: Observations) -> Array:
+def _data_columns(observations: ObservedData) -> Array:
     """Return the unknown that stands for each element of the data."""
     split, count = observations.split, len(observations.values)
     extraction, size = split.extraction, split.problem.size

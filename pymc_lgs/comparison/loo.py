@@ -11,7 +11,7 @@ from scipy import special
 
 from pymc_lgs.analysis.split import side_by_side
 from pymc_lgs.comparison.averaging import Averages, averaged, good_k
-from pymc_lgs.comparison.observations import Observations
+from pymc_lgs.comparison.observations import ObservedData
 from pymc_lgs.comparison.refitting import refitted
 from pymc_lgs.comparison.scoring import AtDraws, Scorer
 from pymc_lgs.errors import NotConjugateError, quoted
@@ -109,7 +109,7 @@ def loo(
     require_counts(draws=draws)
     inner = root_model(bambi.pymc_model(model))
     try:
-        observations = Observations(inner, _observed_names(inner, var_names))
+        observations = ObservedData(inner, _observed_names(inner, var_names))
     except UnreadableModelError as error:
         raise NotConjugateError(f"{error}. Use `az.loo`.") from None
     if idata is not None:
@@ -160,7 +160,7 @@ def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[s
     return names
 
 
-def _require_fit_of(observations: Observations, idata: Any) -> None:
+def _require_fit_of(observations: ObservedData, idata: Any) -> None:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise TypeError("`idata` must be a DataTree with a posterior. Pass `groups` by keyword.")
     require_same_fit(idata, observations.traced, "Sample again, or leave `idata` out.")
@@ -178,7 +178,7 @@ def _thinned(given: dict[Node, Array], most: int) -> tuple[dict[Node, Array], in
     return {node: batch[kept] for node, batch in given.items()}, count
 
 
-def _labeller(observations: Observations, groups: Array | None) -> Labeller:
+def _labeller(observations: ObservedData, groups: Array | None) -> Labeller:
     """Return a function that gives a value for each fold its dims, its coords and a name."""
     coords: Any
     dims: Any

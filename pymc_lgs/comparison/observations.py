@@ -38,7 +38,7 @@ def observed_values(traced: TracedModel, rv: Any) -> Array:
     return np.broadcast_to(constant(data).astype(float, copy=False), shape)
 
 
-class Observations:
+class ObservedData:
     """Observed variables as one vector, in which the log density is quadratic.
 
     Parameters
@@ -149,7 +149,7 @@ class Observations:
             raise NotConjugateError(f"The density of '{name}' does not integrate to 1. {_ADVICE}")
 
 
-def group_codes(groups: Any, observations: Observations) -> tuple[Array, Array]:
+def group_codes(groups: Any, observations: ObservedData) -> tuple[Array, Array]:
     """Return the number of each observation's group, and the groups' labels in sorted order."""
     names = list(observations.data)
     if isinstance(groups, Mapping):
@@ -171,7 +171,7 @@ def group_codes(groups: Any, observations: Observations) -> tuple[Array, Array]:
     return codes, np.asarray(labels)
 
 
-def _aligned(groups: Any, name: str, observations: Observations) -> Array:
+def _aligned(groups: Any, name: str, observations: ObservedData) -> Array:
     """Return groups in the order of the labels of an observed variable, where both have any."""
     model, whole = observations.traced.model, observations.outline(name)
     dims = model.named_vars_to_dims.get(whole, ())
@@ -190,7 +190,7 @@ def _aligned(groups: Any, name: str, observations: Observations) -> Array:
     return values
 
 
-def _spread(labels: Any, name: str, observations: Observations) -> Array:
+def _spread(labels: Any, name: str, observations: ObservedData) -> Array:
     """Return a label for each element of one variable, given those along its leading axes."""
     labels, present = _aligned(loaded(labels), name, observations), observations.present(name)
     shapes = [observations.data[name].shape, *([] if present is None else [present.shape])]

@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_lgs.comparison.averaging import Averages, good_k
 from pymc_lgs.comparison.joint import JointProblem
-from pymc_lgs.comparison.observations import Observations
+from pymc_lgs.comparison.observations import ObservedData
 from pymc_lgs.errors import SamplerFailed, UnidentifiedError
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_target import MarginalTarget
@@ -30,7 +30,7 @@ _FEW_GROUPS, _GROUP_K, _GROUP_SHARE = 10, 0.5, 0.5
 def refitted(
     averages: Averages,
     draws: int,
-    observations: Observations,
+    observations: ObservedData,
     codes: Array | None,
     rng: np.random.Generator,
 ) -> tuple[Averages, Array, float]:
@@ -66,7 +66,7 @@ class _Refit(MarginalTarget):
 
 
 def _log_evidence(
-    observations: Observations, left_out: Array, rng: np.random.Generator
+    observations: ObservedData, left_out: Array, rng: np.random.Generator
 ) -> tuple[float, float] | None:
     """Return the log integral of the density without some points and its error, if it is found."""
     problem = _with_a_latent(JointProblem(observations, left_out).problem)

@@ -9,7 +9,7 @@ from pymc_lgs.analysis.split import side_by_side
 from pymc_lgs.comparison.folds import Groups, ImproperFoldError, point_scores
 from pymc_lgs.comparison.independent import IndependentPoints
 from pymc_lgs.comparison.joint import JointProblem
-from pymc_lgs.comparison.observations import Observations, group_codes
+from pymc_lgs.comparison.observations import ObservedData, group_codes
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node
@@ -26,7 +26,7 @@ class Scorer:
         The group of each observation and the label of each group, if the folds are groups.
     """
 
-    def __init__(self, observations: Observations, groups: Any) -> None:
+    def __init__(self, observations: ObservedData, groups: Any) -> None:
         self._observations, split = observations, observations.split
         self._problem = JointProblem(observations)
         self._unknowns = split.problem.size

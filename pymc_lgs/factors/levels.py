@@ -30,7 +30,7 @@ class LevelFactor(Batch):
     def __init__(self, plan: "EliminationPlan", values: Values) -> None:
         self.size, self.method = plan.pattern.size, plan.method
         self._plan, self._magnitudes = plan, values.magnitudes
-        self._columns: list[_Columns] = []
+        self._columns: list[_LevelColumns] = []
         slots, tail = values.entries, values.dense
         count, order = slots.shape[1], len(plan.tail)
         if fill := plan.slot_count - len(slots):
@@ -45,7 +45,7 @@ class LevelFactor(Batch):
             products *= entries.take(level.right, axis=0)
             slots[level.targets] -= level.by_target @ products
             self.log_determinant -= np.einsum("ij->j", np.log(variance))
-            self._columns.append(_Columns(level, variance, ratios, self.size + 1))
+            self._columns.append(_LevelColumns(level, variance, ratios, self.size + 1))
 
         from_slots = slots.take(plan.tail_slots, axis=0).T
         if tail is None:
@@ -198,7 +198,7 @@ class LevelFactor(Batch):
         return white
 
 
-class _Columns:
+class _LevelColumns:
     """A level's conditional variances, and its entries divided by their pivots."""
 
     def __init__(self, level: "Level", variance: Array, ratios: Array, nodes: int) -> None:

@@ -104,7 +104,7 @@ def sparse_log_determinant(terms: SparseTerms) -> Node:
             pivots = combine(ps.add, first, combine(ps.mul, second, spectrum))
             return combine(ps.add, reduced(combine(ps.log, pivots)), np.log(diagonal).sum())
     scalars = take(np.arange(len(terms)), *(cast(scalar, FLOAT) for scalar, _ in terms))
-    return Node(SparseLogSize(_Pattern([part for _, part in terms])), [scalars], ())
+    return Node(SparseLogSize(_SparseSums([part for _, part in terms])), [scalars], ())
 
 
 class Eigenvalues(Op):
@@ -122,7 +122,7 @@ class Eigenvalues(Op):
         raise NotImplementedError
 
 
-class _Pattern:
+class _SparseSums:
     """Sparse symmetric matrices whose weighted sums share one symbolic factor."""
 
     def __init__(self, matrices: list[sparse.csr_array]) -> None:
@@ -173,7 +173,7 @@ class _Pattern:
 class SparseLogSize(Op):
     """The log determinant of a sum of sparse matrices, or its gradient, given their weights."""
 
-    pattern: _Pattern
+    pattern: _SparseSums
     gradient: bool = False
     name = "a determinant"
 
@@ -194,7 +194,7 @@ class SparseLogSize(Op):
 class SparseLogDeterminant(pytensor_op.Op):
     """`SparseLogSize` for PyTensor: maps weights to the log determinant and its gradient."""
 
-    def __init__(self, pattern: _Pattern) -> None:
+    def __init__(self, pattern: _SparseSums) -> None:
         self.pattern = pattern
 
     def make_node(self, weights: Any) -> Apply:

@@ -14,7 +14,7 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.node import Node, literal
 from pymc_lgs.inference.solving import NO_THETA, Solved
 from pymc_lgs.model.traced import Term, TracedModel
-from pymc_lgs.newdata.batch import DATA_ROLES, Batch, inputs_of
+from pymc_lgs.newdata.batch import DATA_ROLES, NewRows, inputs_of
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.merging import is_old
 from pymc_lgs.precision.dense import normal_equations
@@ -197,7 +197,7 @@ def updated(
     old: TracedModel, history: History, data: Mapping[str, Any], coords: Mapping[str, Any] | None
 ) -> tuple[SplitModel, History]:
     """Return the model after a batch, and the history in it. `old` must be from a `Snapshot`."""
-    batch, likelihood = Batch(Change(old, data, coords), history.forgotten), history.likelihood
+    batch, likelihood = NewRows(Change(old, data, coords), history.forgotten), history.likelihood
     new = batch.traced
     if any(a.shape != b.shape for a, b in zip(inputs_of(old), inputs_of(new))):
         likelihood = likelihood.substituted(_embedding(old, new))

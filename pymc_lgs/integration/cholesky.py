@@ -23,7 +23,7 @@ _LARGEST_TAIL = 6000
 
 def analysed(precision: Precision, like: Method | None = None) -> SymbolicFactor | None:
     """Analyse a pattern, unless `like` has done so. None if its factor would not fit."""
-    dense, known = bool(precision.direct), isinstance(like, Cholesky) and like
+    dense, known = bool(precision.direct), isinstance(like, CholeskyMethod) and like
     if known and known.precision.pattern.equals(precision.pattern) and not dense:
         return known.plan
     plan = elimination_plan(precision.pattern, dense)
@@ -39,7 +39,7 @@ def analysed(precision: Precision, like: Method | None = None) -> SymbolicFactor
         return None
 
 
-class Cholesky(Method):
+class CholeskyMethod(Method):
     """A `Precision`, and the plan that factorises it.
 
     Parameters

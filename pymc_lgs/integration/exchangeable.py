@@ -14,7 +14,7 @@ from scipy import sparse
 
 from pymc_lgs.factors.batch import Batch, with_constant
 from pymc_lgs.factors.program import Program
-from pymc_lgs.integration.cholesky import Cholesky, analysed
+from pymc_lgs.integration.cholesky import CholeskyMethod, analysed
 from pymc_lgs.integration.method import Method
 from pymc_lgs.precision.columns import Monomials, monomials_at
 from pymc_lgs.precision.gram import Terms
@@ -70,12 +70,12 @@ class _Ties:
 
 
 class Exchangeable(Method):
-    """A `Cholesky` whose latents are a copy from each class, the rotated ones, and the others."""
+    """A method whose latents are a copy from each class, the rotated ones, and the others."""
 
     name = "Cholesky with exchangeable latents merged"
 
     def __init__(
-        self, inner: Cholesky, ties: _Ties, label: Array, copies: Array, table: Array
+        self, inner: CholeskyMethod, ties: _Ties, label: Array, copies: Array, table: Array
     ) -> None:
         self._inner, self._ties, self._label, self._copies = inner, ties, label, copies
         self._kept, self._table = np.flatnonzero(label < 0), table[:, ties.monomial]
@@ -124,7 +124,7 @@ class Exchangeable(Method):
         return (
             None
             if plan is None
-            else cls(Cholesky(precision, plan), ties, label, copies, terms.table)
+            else cls(CholeskyMethod(precision, plan), ties, label, copies, terms.table)
         )
 
     def factor(self, coefficients: Array) -> Batch:

@@ -1,8 +1,8 @@
 """The integral over the latents at any coefficients, by the fastest method that is accurate there.
 
-`Cholesky` serves nearly every problem, after a change of basis where that saves digits or makes the
-precision diagonal. Each method estimates its own rounding error, and the doubtful points go to
-`Pointwise`, which climbs the same ladder of factorisations as an exact posterior.
+`CholeskyMethod` serves nearly every problem, after a change of basis where that saves digits or
+makes the precision diagonal. Each method estimates its own rounding error, and the doubtful points
+go to `Pointwise`, which climbs the same ladder of factorisations as an exact posterior.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 
 from pymc_lgs.factors.program import Program
 from pymc_lgs.integration.basis import Basis, diagonalised
-from pymc_lgs.integration.cholesky import Cholesky, analysed
+from pymc_lgs.integration.cholesky import CholeskyMethod, analysed
 from pymc_lgs.integration.exchangeable import Exchangeable
 from pymc_lgs.integration.method import TOLERANCE, Method
 from pymc_lgs.integration.pointwise import Pointwise
@@ -90,7 +90,7 @@ class Integrator:
                     if error < _COMFORTABLE:
                         break
         self.ill_conditioned, self._log_jacobian = error > TOLERANCE, self._basis.log_jacobian()
-        if isinstance(self.fast, Cholesky):
+        if isinstance(self.fast, CholeskyMethod):
             self.fast.draw_near(None if self.ill_conditioned else reference)
         usual = self._exact if self.ill_conditioned else self.fast
         self.cost, self.gradient_cost = usual.cost, usual.gradient_cost
@@ -162,7 +162,7 @@ class Integrator:
         """Yield the bases that centre the reference's Gaussian, and that also whiten it."""
         problem, (origin, axes) = self._problem, self._basis
         exact = cache(partial(self._exact.solution, reference))
-        if isinstance(self.fast, Cholesky) and axes is None and error < _ROUGH:
+        if isinstance(self.fast, CholeskyMethod) and axes is None and error < _ROUGH:
             yield Basis(
                 self.fast.factor(reference[None]).mean[:, 0] + (0 if origin is None else origin)
             )
@@ -197,13 +197,13 @@ def _fast_method(
     precision = Precision(size, terms, weighted, direct, [each.places for each in rows])
     if (plan := analysed(precision, like)) is None:
         return None
-    method = Cholesky(precision, plan, rows, grams if plain else None)
+    method = CholeskyMethod(precision, plan, rows, grams if plain else None)
     dense = plain and size in _DIAGONALISED_SIZES and method.is_mostly_dense
     if dense and (found := diagonalised(terms, size, reference)):
         simpler = analysed(rotated := Precision(size, found[0]))
         # If much stays dense, drawing near the reference is the greater saving.
         if simpler and simpler.cost < max(plan.cost / 20, _CHEAP_SECONDS):
-            method = Cholesky(rotated, simpler)
+            method = CholeskyMethod(rotated, simpler)
             method.name = "simultaneous diagonalisation"
             return method, found[1]
     return method, None

@@ -23,7 +23,7 @@ DATA_ROLES = ("likelihood", "potential")
 _REFIT = "Fit the model to all the data instead."
 
 
-class Batch:
+class NewRows:
     """New rows that leave the density of the earlier ones as it was.
 
     Parameters

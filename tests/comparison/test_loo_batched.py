@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
-from pymc_lgs.comparison.observations import Observations
+from pymc_lgs.comparison.observations import ObservedData
 from pymc_lgs.comparison.scoring import AtDraws, Scorer
 from tests.systems.oracles import assert_close
 
@@ -63,7 +63,7 @@ def leverages_near_one(s):
 def scores_of(build):
     with pm.Model() as model:
         covariance = build(pm.HalfNormal("s", shape=12))
-    observations = Observations(model, [rv.name for rv in model.observed_RVs])
+    observations = ObservedData(model, [rv.name for rv in model.observed_RVs])
     [scales] = observations.split.hyperparameters
     return AtDraws(Scorer(observations, None), {scales.value: SCALES}), covariance
 
