@@ -3,6 +3,7 @@
 Those of sparse precisions come from a sparse factor, or for a small map from its eigenvalues.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +22,7 @@ from pymc_lgs.graph.elementwise import cast
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.linalg import as_multiple, cholesky
 from pymc_lgs.graph.matrices import SparseTerms, diagonals
-from pymc_lgs.graph.node import FLOAT, Node, Op, literal
+from pymc_lgs.graph.node import FLOAT, Node, Op, literal, varying
 from pymc_lgs.graph.ops import combine, reduced, take
 from pymc_lgs.runtime import blas, chunks
 from pymc_lgs.runtime.arrays import Array
@@ -87,14 +88,14 @@ def determinant(matrices: Node) -> Node:
 def sparse_log_determinant(terms: SparseTerms) -> Node:
     """Return the log determinant of a symmetric sum; NaN or -inf unless positive definite."""
     size = terms[0][1].shape[0]
-    varying = [term for term in terms if term[0].sources]
+    unknown = [term for term in terms if term[0].sources]
     fixed = [constant(scalar) * part for scalar, part in terms if not scalar.sources]
-    terms = [(literal(1.0), sum(fixed[1:], fixed[0])), *varying] if fixed else varying
-    if len(terms) == 1 and varying:
+    terms = [(literal(1.0), sum(fixed[1:], fixed[0])), *unknown] if fixed else unknown
+    if len(terms) == 1 and unknown:
         volume = combine(ps.mul, size, combine(ps.log, terms[0][0]))
         return combine(ps.add, volume, sparse_log_determinant([(literal(1.0), terms[0][1])]))
     dense = size <= _SMALL_MAP or max(part.nnz for _, part in terms) > _FILLED * size**2
-    if dense and not varying:
+    if dense and not unknown:
         pivots = diagonals(cholesky(literal(terms[0][1].toarray())))
         return combine(ps.mul, 2.0, reduced(combine(ps.log, pivots)))
     for (first, base), (second, other) in (terms, terms[::-1]) if dense and len(terms) == 2 else ():
@@ -105,6 +106,11 @@ def sparse_log_determinant(terms: SparseTerms) -> Node:
             return combine(ps.add, reduced(combine(ps.log, pivots)), np.log(diagonal).sum())
     scalars = take(np.arange(len(terms)), *(cast(scalar, FLOAT) for scalar, _ in terms))
     return Node(SparseLogSize(_SparseSums([part for _, part in terms])), [scalars], ())
+
+
+def sparse_determinants(outputs: Iterable[Node]) -> set[Node]:
+    """Return the nodes behind some outputs that cost a sparse factorisation at each point."""
+    return {node for node in varying(outputs) if isinstance(node.op, SparseLogSize)}
 
 
 class Eigenvalues(Op):

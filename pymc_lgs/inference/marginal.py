@@ -10,6 +10,7 @@ from pymc_lgs.analysis.split import SplitModel, side_by_side, unpacked
 from pymc_lgs.analysis.support import not_finite
 from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.factors.choose import solve
+from pymc_lgs.graph.determinant import sparse_determinants
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.node import Node, literal, ordered, varying
@@ -131,6 +132,9 @@ class Marginal:
         `given` holds `count` draws for the input, or else the value, of each hyperparameter.
         """
         nodes = self.split.coefficient_nodes if len(recorder.wanted) else []
+        # A prior's sparse determinant only shifts the normaliser, which no draw reads.
+        needed_too = sparse_determinants(recorder.needs)
+        given = given | {n: np.zeros(count) for n in sparse_determinants(nodes) - needed_too}
         plan = Evaluator([*nodes, *recorder.needs], list(given))
         flat = side_by_side(list(given.values()), count)
         for rows in chunks.batches(count, recorder.width):

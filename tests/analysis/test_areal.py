@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import sparse, stats
 
@@ -109,3 +110,25 @@ def test_a_precision_without_a_sparse_factor_is_left_to_the_dense_one(monkeypatc
     monkeypatch.setattr(restatements, "sparse_log_determinant", lambda terms: literal(np.nan))
     precision = PRECISIONS["multiple"]
     check(lambda *both: pm.MvNormal("u", MEAN, tau=precision(*both)), precision, Y[0])
+
+
+def test_draws_of_the_field_need_no_determinant(monkeypatch):
+    monkeypatch.setattr(determinant, "_SMALL_MAP", 0)
+    monkeypatch.setattr(determinant, "_FILLED", 1.0)
+    with pm.Model() as model:
+        field = pm.CAR("u", MEAN, W, pm.Uniform("alpha"), 2.0)
+        pm.Normal("y", field, 0.5, observed=Y[0])
+    trace = xr.Dataset({"alpha": (("chain", "draw"), np.linspace(0.8, 0.8001, 4000)[None])})
+    counts, evaluate = [], determinant._Pattern.evaluate
+
+    def counted(pattern, weights, gradient):
+        counts.append(len(weights))
+        return evaluate(pattern, weights, gradient)
+
+    monkeypatch.setattr(determinant._Pattern, "evaluate", counted)
+    trace = xr.DataTree.from_dict({"posterior": trace.assign_coords(chain=[0], draw=range(4000))})
+    draws = lgs.recover(trace, model, random_seed=0).posterior["u"][0]
+    cov = np.linalg.inv(2 * (D - 0.8 * W) + 4 * EYE)
+    assert sum(counts) < 100
+    assert_allclose(draws.mean("draw"), MEAN + 4 * cov @ (Y[0] - MEAN), atol=0.03)
+    assert_allclose(draws.var("draw"), cov.diagonal(), rtol=0.1)
