@@ -35,7 +35,10 @@ def predictive_names(traced: TracedModel) -> list[str]:
     for name, variable in reversed(traced.variables.items()):
         if variable.rv in read:
             continue
-        if _can_be_drawn(variable, traced):
+        # The bounds of a transform can read a variable that is no parent.
+        absent = {name, *names}
+        others = sources_of(term.node for term in traced.terms if term.name not in absent)
+        if not variable.input.sources & others and _can_be_drawn(variable, traced):
             names.append(name)
         else:
             read.update(ancestors([variable.rv]))

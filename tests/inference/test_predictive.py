@@ -114,6 +114,10 @@ def test_a_leaf_of_any_family(family):
     assert_mean(error * (draws["m"] - draws["m"].mean()), 0)
 
 
+def above(bound):
+    return pm.distributions.transforms.Interval(bounds_fn=lambda *inputs: (bound, None))
+
+
 NOT_FORWARD = {
     "a Potential reads it": lambda m: pm.Potential("p", -(pm.Laplace("z", m, 1) ** 2)),
     "ordered": lambda m: pm.Normal(
@@ -121,6 +125,9 @@ NOT_FORWARD = {
     ),
     "interval": lambda m: pm.Normal("z", m, transform=pm.distributions.transforms.Interval(-1, 1)),
     "log": lambda m: pm.Normal("z", m, transform=pm.distributions.transforms.log, initval=1),
+    "the bound of a transform": lambda m: pm.Normal(
+        "w", transform=above(pm.Laplace("z", m, 1)), initval=9
+    ),
     "improper": lambda m: pm.HalfFlat("z"),
     "own density": lambda m: pm.CustomDist("z", m, logp=lambda z, m: -abs(z) * pt.exp(m)),
     "a mean that may be negative": lambda m: pm.Poisson("z", m),
