@@ -158,7 +158,7 @@ class Joint:
 
     Attributes
     ----------
-    solution : Solution
+    solution : Factor
         The posterior of ``z``.
     pull : ndarray
         Minus the derivative of the log density in each element of ``y``.

@@ -1,7 +1,8 @@
 """Exact predictions, with the noise of new observations kept out of the solver.
 
 Such noise is independent of everything else. As unknowns of the problem it would multiply its
-size, and the variance of every prediction would take a solve.
+size, and the variance of every prediction would take a solve. Keeping it out gains over a
+hundredfold on the benchmark's row "`predictive`, 500,000 rows".
 """
 
 from collections.abc import Sequence
