@@ -29,7 +29,7 @@ _WITH_A_DOMAIN = ("log", "log1p", "sqrt")
 
 def predictive_names(traced: TracedModel) -> list[str]:
     """Return the free variables that leave the posterior of the others as it is, parents first."""
-    model, names = traced.model, []
+    model, names = traced.model, list[str]()
     data = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     read = set(ancestors([*model.observed_RVs, *data, *model.potentials]))
     for name, variable in reversed(traced.variables.items()):

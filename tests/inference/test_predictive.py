@@ -248,3 +248,14 @@ def test_a_trace_of_the_whole_model_is_accepted():
         pm.Laplace("z", model["m"], model["s"], shape=4)
     trace = pm.sample(model=model, **QUIET)
     assert lgs.loo(model, trace).elpd == pytest.approx(lgs.loo(model).elpd, abs=0.3)
+
+
+def test_a_posterior_without_its_counts_updates_and_predicts():
+    with pm.Model() as model:
+        x, m = pm.Data("x", np.ones(3)), pm.Normal("m")
+        pm.Normal("y", m * x, 1, observed=pm.Data("seen", Y[:3]), shape=x.shape)
+        pm.Poisson("count", pt.exp(m) * pm.Data("exposure", [1.0, 2.0, 3.0]))
+    post = lgs.posterior(model).update({"x": np.ones(2), "seen": Y[3:]})
+    assert post["m"].mean == pytest.approx(MEAN)
+    assert lgs.predictive(model, {"x": [1.0]})["y"].mean == pytest.approx(Y[:3].sum() / 4)
+    assert [rv.name for rv in model.free_RVs] == ["m", "count"]
