@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from scipy import sparse
 
 SEED = 11
 
@@ -157,6 +158,32 @@ def field(side=500):
         pm.Potential("smooth", -12.5 * sum((pt.diff(u, axis=k) ** 2).sum() for k in (0, 1)))
         pm.Normal("y", u[seen], 0.5, observed=image[seen])
     return model
+
+
+def unknown_field(side=100):
+    """An intrinsic field with both scales unknown."""
+    image, seen = image_data(side)
+    with pm.Model() as model:
+        u, sd = pm.Flat("u", shape=image.shape), pm.HalfNormal("sd_field")
+        roughness = sum((pt.diff(u, axis=k) ** 2).sum() for k in (0, 1))
+        pm.Potential("smooth", -0.5 * roughness / sd**2 - (side**2 - 1) * pt.log(sd))
+        pm.Normal("y", u[seen], pm.HalfNormal("sigma"), observed=image[seen])
+    return model
+
+
+def areas(side=78):
+    """A proper CAR on a lattice, with both of its parameters unknown."""
+    line = sparse.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(side, side))
+    W, y = sparse.csr_matrix(sparse.kronsum(line, line)), image_data(side)[0].ravel()
+    with pm.Model() as model:
+        alpha, tau = pm.Uniform("alpha", 0, 1), pm.Gamma("tau", 2, 1)
+        pm.Normal("y", pm.CAR("u", np.zeros(len(y)), W=W, alpha=alpha, tau=tau), 0.4, observed=y)
+    return model
+
+
+def many_groups(groups, each):
+    rng, group = np.random.default_rng(SEED), np.arange(groups * each) % groups
+    return factors([group], rng.normal(rng.normal(1, 0.5, groups)[group]))
 
 
 def horseshoe(rows=100, columns=50):

@@ -46,12 +46,12 @@ def nuts(model, sampler, **options):
     return pm.sample(model=model, nuts_sampler=sampler, **BEST_FOR_NUTS, **SETTINGS, **options)
 
 
-def against_nuts(group, name, build, for_peer=None, samplers=("nutpie", "pymc")):
+def against_nuts(group, name, build, for_peer=None, samplers=("nutpie", "pymc"), **options):
     def setup():
         model = build()
         theirs = for_peer() if for_peer else model
-        peers = {sampler: partial(nuts, theirs, sampler) for sampler in samplers}
-        ours = partial(lgs.sample, model=model, **BEST_FOR_NUTS, **SETTINGS)
+        peers = {sampler: partial(nuts, theirs, sampler, **options) for sampler in samplers}
+        ours = partial(lgs.sample, model=model, **BEST_FOR_NUTS, **SETTINGS, **options)
         return Race(ours, peers, same_means, worst_ess)
 
     add(group, name, setup)
@@ -140,5 +140,19 @@ against_nuts(
     samplers=["nutpie"],
 )
 
+for name, build in {
+    "field, 100², unknown scales": models.unknown_field,
+    "CAR, 6,084 areas": models.areas,
+    "crossed, 4,000 x 600": partial(models.crossed, 400_000, (4000, 600)),
+    "30,500 groups of six": partial(models.many_groups, 30_500, 6),
+}.items():
+    against_nuts("long", name, build, samplers=["nutpie"])
+against_nuts(
+    "long",
+    "125,000 groups of two, without the effects",
+    partial(models.many_groups, 125_000, 2),
+    samplers=["nutpie"],
+    var_names=["intercept", "sd0", "sigma"],
+)
 if INSTEVAL.exists():
     against_nuts("long", "InstEval, 73,421 rows", insteval, samplers=["nutpie"])
