@@ -161,18 +161,11 @@ class _Graph:
         affordable = (
             2 * (costs.cholesky(order) - costs.cholesky(order - 1)) / costs.LEVEL_PAIR
         ) ** 0.5
-        longest = self._longest_run(latents)
-        # Taking a large variable whole leaves the others to the tail. Picking the lowest degrees
-        # from two crossed factors would instead join the rest of both.
-        whole = np.zeros_like(self.alive)
-        whole[longest] = (
-            3 * len(longest) > len(latents) and np.median(degree[longest]) <= 2 * typical
-        )
-        undecided = self.alive & (degree <= affordable) & (whole | (degree <= 2 * typical))
+        undecided = self.alive & (degree <= min(affordable, 2 * typical))
         undecided[-1] = False
         # Ties go to every other node, which halves a chain, and then to a scrambled order.
         rank = np.cumsum(self.alive)
-        priority = degree * ~whole + (rank % 2 + rank * _GOLDEN_RATIO % 1) / 2
+        priority = degree + (rank % 2 + rank * _GOLDEN_RATIO % 1) / 2
         chosen, high, low = np.zeros_like(undecided), self.high, self.low
         while undecided.any():
             contested = undecided[high] & undecided[low]
@@ -208,14 +201,6 @@ class _Graph:
         return Level(
             pivots, slots, owner, neighbour, by_pivot, left, right, updated[example], by_target
         )
-
-    def _longest_run(self, latents: Array) -> Array:
-        """Return the most consecutive `latents` among which none are neighbours."""
-        nearest = np.full(len(self.alive), -1)
-        np.maximum.at(nearest, self.high, self.low)
-        starts = np.searchsorted(latents, np.maximum.accumulate(nearest[latents]), side="right")
-        end = np.argmax(np.arange(len(latents)) - starts)
-        return latents[starts[end] : end + 1]
 
 
 def _summing(group: Array, count: int) -> sparse.csr_array:

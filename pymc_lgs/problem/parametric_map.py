@@ -18,8 +18,6 @@ from pymc_lgs.runtime.arrays import Array, is_uniform, pick, repeated, run_of, t
 CONSTANT = -1
 """The column that stands for the number 1 in place of a latent."""
 
-_PANEL_ROWS = 512
-
 
 class Entries(NamedTuple):
     """A sparse matrix with ``value * coefficients[coefficient]`` at each ``(row, column)``.
@@ -107,7 +105,7 @@ class ParametricMap:
             row, _, value, _ = entries.take(constant)
             tally(offset, row, value)
             entries = entries.take(~constant)
-        parts = _parts(entries, (self.rows, size))
+        parts = [Part(_sparse(entries, (self.rows, size)))] if len(entries.row) else []
         for select, matrix, inner in self.products:
             dense = matrix.at(coefficients) if isinstance(matrix, CoefficientMatrix) else matrix
             dense = _selected(select, coefficients, dense, self.rows)
@@ -122,36 +120,11 @@ class ParametricMap:
         return AffineMap(LinearMap((self.rows, size), tuple(parts)), offset)
 
 
-def _parts(entries: Entries, shape: tuple[int, int]) -> list[Part]:
-    """Store the well-filled columns of a tall matrix densely, where BLAS can reach them."""
-    (rows, size), (row, column, value, _) = shape, entries
-    parts = []
-    if rows >= _PANEL_ROWS and _may_fill_a_column(column, rows // 4):
-        filled = np.bincount(column, minlength=size) > rows // 4
-        if width := int(filled.sum()):
-            inside = filled[column]
-            slot = (np.cumsum(filled) - 1)[column[inside]]
-            panel = np.bincount(slot * rows + row[inside], value[inside], rows * width)
-            places = (np.ones(width), np.flatnonzero(filled), np.arange(width + 1))
-            parts.append(
-                Part(panel.reshape(width, rows).T, sparse.csr_array(places, (width, size)))
-            )
-            row, column, value, _ = entries.take(~inside)
-    if run_of(row) == slice(0, rows):
-        parts.append(
-            Part(sparse.csr_array((np.array(value), np.array(column), np.arange(rows + 1)), shape))
-        )
-    elif len(row):
-        parts.append(Part(sparse.csr_array((value, (row, column)), shape)))
-    return parts
-
-
-def _may_fill_a_column(column: Array, least: int) -> bool:
-    """Whether a sample suggests that some column has more than `least` entries."""
-    step = least // 128 | 1
-    if step < 64 or len(column) <= least:
-        return len(column) > least
-    return bool(np.unique_counts(column[::step]).counts.max() > 32)
+def _sparse(entries: Entries, shape: tuple[int, int]) -> sparse.csr_array:
+    row, column, value, _ = entries
+    if run_of(row) == slice(0, shape[0]):
+        return sparse.csr_array((np.array(value), np.array(column), np.arange(len(row) + 1)), shape)
+    return sparse.csr_array((value, (row, column)), shape)
 
 
 def _selected(select: Entries, coefficients: Array, matrix: Array, rows: int) -> Array:
