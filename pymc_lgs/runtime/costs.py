@@ -36,6 +36,21 @@ DOUBLE_DOUBLE_SLOWDOWN = 70
 LOO_SOLVE, LOO_SOLVED_POINT, LOO_POINT = 2e-3, 3e-7, 2e-8
 """Python's share of scoring one draw alone, one point of that, and one point in a batch."""
 
+# The samplers' times are chosen, as round figures. They set how thorough the search for modes is,
+# so a change calls for the slow tests of tests/multimodal.
+BATCH = 2.5e-4
+"""Python's share of one batch of densities or gradients."""
+SEARCH_ROUND, SEARCH_BUDGET = 0.5, 10.0
+"""The least allowed for a round of the search, and for all rounds: waits that a user accepts."""
+START_CANDIDATES, SUPPORT_ROUND = 0.002, 0.01
+"""For choosing among starts, and for one try at finding the support: small shares of a round."""
+LONG_BATCH = 0.5
+"""One scan of an integer, or one batch of proposals, so that a progress bar keeps moving."""
+CHEAP_POINT, CHEAP_HESSIAN, COSTLY_POINT = 1e-5, 2e-5, 3e-5
+"""About a tenth of `BATCH`: below it an ascent saves batches, and above it points."""
+INTERPOLATED_POINT, INTERPOLATION_BREAK_EVEN = 2e-6, {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}
+"""One point of a `Surrogate`, and by dimension the cost of a point that repays fitting one."""
+
 
 def cholesky(order: int) -> float:
     """Return the time of one dense factorisation in a batch, with its copies."""

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 
 NEGLIGIBLE_MASS = 1e-3
@@ -136,7 +137,7 @@ class Target:
 
     def affordable(self, seconds: float, least: int, most: int) -> int:
         """Return the number of points that take about this long, within bounds."""
-        return int(min(max(seconds / max(self.cost, 1e-9), least), most))
+        return int(min(max(seconds / max(self.cost, costs.ELEMENT), least), most))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.clusters import Clusters
 from pymc_lgs.samplers.hmc.regions import Regions
@@ -19,7 +20,6 @@ from pymc_lgs.samplers.target import NEGLIGIBLE_MASS, SUSPECTS
 _FEWEST_WALKERS, _WALKERS_PER_MODE = 16, 10
 _FIRST_JUMPS, _JUMPS = 12, 2  # after tuning, and before each trajectory
 _EFFICIENT_BATCHES = 32, 64
-_SECONDS_PER_CALL = 2.5e-4
 _USUAL_TUNING, _USUAL_STEPS = 60, 4.5
 _FIRST_WINDOW, _LAST_WINDOW = 12, 96
 _MOST_STEPS = 48
@@ -64,7 +64,7 @@ def walker_count(cost: float, draws: int, chains: int) -> int:
 
     `cost` is the seconds that one gradient takes within a batch.
     """
-    balanced = np.sqrt(draws * chains * _SECONDS_PER_CALL / (_USUAL_TUNING * cost))
+    balanced = np.sqrt(draws * chains * costs.BATCH / (_USUAL_TUNING * cost))
     best = np.clip(balanced, *_EFFICIENT_BATCHES)
     count = max(min(best, draws * chains / _SHORTEST_WALK), _FEWEST_WALKERS)
     return chains * int(np.ceil(count / chains))
@@ -74,7 +74,7 @@ def seconds(cost: float, draws: int, chains: int) -> float:
     """Predict the time that a density without special difficulties takes."""
     count = walker_count(cost, draws, chains)
     iterations = _USUAL_TUNING + max(draws * chains / count, _SHORTEST_WALK)
-    return _USUAL_STEPS * iterations * (_SECONDS_PER_CALL + count * cost)
+    return _USUAL_STEPS * iterations * (costs.BATCH + count * cost)
 
 
 class Sampler:

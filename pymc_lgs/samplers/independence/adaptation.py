@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_lgs.errors import SamplerFailed
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.independence.copula import StudentMixture
 from pymc_lgs.samplers.independence.pool import Pool
@@ -89,7 +90,7 @@ def sufficient_pool(
 def _grown(
     target: Target, pool: Pool, size: float, requirement: PoolRequirement, rng: np.random.Generator
 ) -> Pool:
-    batch = target.affordable(0.5, 16, 50_000)
+    batch = target.affordable(costs.LONG_BATCH, 16, 50_000)
     while (missing := int(size) - len(pool)) > 0:
         pool = pool.extended(target, min(missing, batch), rng)
         requirement.advance(min(batch / missing, 1))

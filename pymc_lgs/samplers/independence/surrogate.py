@@ -9,11 +9,11 @@ import numpy as np
 from scipy.linalg.lapack import dtrtri
 
 from pymc_lgs.errors import SamplerFailed
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.independence.pool import Pool
 from pymc_lgs.samplers.target import Mode, Target
 
-_BREAK_EVEN = {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}  # seconds a point, by dimension
 _MOST_NODES = 500
 _DEEPEST_NODE = 40.0  # nats below the mode; lower values would only distort the fit
 _CHECKS = 20
@@ -110,7 +110,8 @@ class Kriging:
 
 def worth_interpolating(target: Target) -> bool:
     """Return whether the density is costly, and smooth in few enough coordinates."""
-    return not target.discrete.any() and target.cost > _BREAK_EVEN.get(len(target.start), np.inf)
+    break_even = costs.INTERPOLATION_BREAK_EVEN.get(len(target.start), np.inf)
+    return not target.discrete.any() and target.cost > break_even
 
 
 class Surrogate:
@@ -134,7 +135,7 @@ class Surrogate:
     ) -> None:
         self._modes, self._tolerance = modes, tolerance
         self._patches = [_Patch(exact, mode, rng) for mode in modes]
-        self.target = replace(exact, log_density=self._log_density, cost=2e-6)
+        self.target = replace(exact, log_density=self._log_density, cost=costs.INTERPOLATED_POINT)
 
     def measure_error(self, pool: Pool, rng: np.random.Generator) -> float:
         """Return the root mean square error of the pool's values, from fresh evaluations.

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.target import Mode, Target
 
@@ -13,10 +14,10 @@ _MOST_ITERATIONS, _ITERATIONS_PER_COORDINATE = 60, 3
 _FIRST_SPACING = 0.05
 _SPACING_IN_SDS = 0.25
 _LONGEST_STEP = 50.0  # in spacings, before the line search stretches it
+_FINE_LINE, _COARSE_LINE = 2.0 ** np.arange(-5, 3), 3.0 ** np.arange(-2, 2)
 _SMALL_GAIN = 0.05  # nats; the proposal adapts afterwards, so a rough mode will do
 _SAME_MODE_SDS = 2.0
 _HOPELESS_DROP = 30.0
-_CHEAP_HESSIAN = 2e-5  # seconds
 
 
 @dataclass
@@ -94,8 +95,8 @@ class _Climbers:
 
     def advance(self, target: Target, embed: Array) -> Array:
         """Move to the first peak on each line, as a later one may belong to another mode."""
-        lengths = 2.0 ** np.arange(-5, 3) if target.cost < 1e-5 else 3.0 ** np.arange(-2, 2)
-        lengths = np.outer(self.reaches, lengths)
+        cheap = target.cost < costs.CHEAP_POINT
+        lengths = np.outer(self.reaches, _FINE_LINE if cheap else _COARSE_LINE)
         strides = np.einsum("nij,nj->ni", self.bases, self.steps) @ embed
         lines = self.points[:, None] + lengths[:, :, None] * strides[:, None]
         heights = target.height(lines)
@@ -135,7 +136,7 @@ def climb(target: Target, starts: Array, modes: list[Mode]) -> Array:
         np.zeros((count, size)),
         np.ones(count),
         np.zeros(count, int),
-        np.full(count, size <= 2 or target.cost * size**2 < _CHEAP_HESSIAN),
+        np.full(count, size <= 2 or target.cost * size**2 < costs.CHEAP_HESSIAN),
     )
     active = active.take(active.heights > -np.inf)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.starts import PriorMargins
 from pymc_lgs.samplers.target import Mode, Profile, Target, along
@@ -121,7 +122,7 @@ def profile(target: Target, point: Array, axis: int) -> Profile:
     """
     found = _probe(target, point, axis)
     low, high = _extent(found)
-    count = target.affordable(0.5, 256, 16_384)
+    count = target.affordable(costs.LONG_BATCH, 256, 16_384)
     while True:
         stride = np.ceil((high - low + 1) / count)
         fresh = np.setdiff1d(np.arange(low, high + 1, stride), found.positions)

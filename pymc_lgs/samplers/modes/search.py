@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_lgs.errors import Funnel
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.modes.ascent import climb, reached
 from pymc_lgs.samplers.modes.catalogue import NEGLIGIBLE_LOG_MASS, Catalogue
@@ -30,10 +31,7 @@ _FIRST_CEILING = 1e9
 _MOST_SWEEPS = 8
 _FIRST_WAVE, _FEWEST_IN_A_ROUND = 5, 12
 _TEMPERING_ERROR = 4.0  # by Markov's inequality, exceeded in under 2% of runs at the very worst
-
-# Work is counted in predicted seconds, so that a seed fixes the result.
-_SECONDS_PER_BATCH = 2.5e-4
-_LEAST_ROUND, _LEAST_TOTAL, _MOST_ROUNDS = 0.5, 10.0, 20
+_MOST_ROUNDS = 20
 _SHARE_FOR_SCALES = 0.3
 
 
@@ -83,12 +81,12 @@ def find_modes(
     SamplerFailed
         If no point has positive density; `Improper` and `Funnel` are kinds of it.
     """
-    usual = max(seconds, _LEAST_ROUND)
+    usual = max(seconds, costs.SEARCH_ROUND)
     search = _Search(target, rng)
     search.first(_SHARE_FOR_SCALES * seconds if target.prior.only_scales else usual, hints)
     found, tempered = search.found, -np.inf
     if search.is_rough():
-        budget, quiet = search.spent + max(_LEAST_TOTAL, 10 * seconds), 0
+        budget, quiet = search.spent + max(costs.SEARCH_BUDGET, 10 * seconds), 0
         for number in range(_MOST_ROUNDS):
             known = found.log_mass()
             if number == 1:
@@ -118,7 +116,7 @@ class _Search:
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
         def counted(points: Array) -> Array:
-            self.spent += _SECONDS_PER_BATCH + len(points) * target.cost
+            self.spent += costs.BATCH + len(points) * target.cost
             return target.log_density(points)
 
         self._counted, self._rng, self.spent = replace(target, log_density=counted), rng, 0.0
@@ -136,7 +134,8 @@ class _Search:
             starts.append(distant_start(target))
         points = np.vstack(starts)
         # Where points are costly, it pays to know one mode, at which the other ascents can stop.
-        ends = [1] * (target.cost > 3e-5) + [_FIRST_WAVE] * (not target.prior.only_scales)
+        ends = [1] * (target.cost > costs.COSTLY_POINT)
+        ends += [_FIRST_WAVE] * (not target.prior.only_scales)
         for wave in np.split(points, ends):
             self.found.firsts += self._ascend(wave)
             if len(self.found.firsts) >= _FIRST_WAVE and self.found.has_only_spikes():

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from pymc_lgs.errors import SamplerFailed
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.target import Target, along, effective_size, log_sum, normalized
 
@@ -76,7 +77,7 @@ def prior_starts(
     A third are drawn wide, in case the data defy the prior, and a third near its centre, in case
     it is vague.
     """
-    size, rivals = len(margins.centre), target.affordable(0.002 / count, 3, 8)
+    size, rivals = len(margins.centre), target.affordable(costs.START_CANDIDATES / count, 3, 8)
     kinds = np.arange(count).repeat(rivals)[:, None] % 3
     scores = rng.standard_normal((count * rivals, size)) * np.where(kinds == 2, 1.6, 1)
     offsets = margins.quantiles(ndtr(scores))
@@ -119,7 +120,7 @@ def inside_support(target: Target, rng: np.random.Generator) -> Array:
         heights = target.height(points)
         if heights.max() > -np.inf:
             return target.rounded(points[heights.argmax()])
-        shape = (target.affordable(0.01, 32, 512), size)
+        shape = (target.affordable(costs.SUPPORT_ROUND, 32, 512), size)
         points = target.start + scale ** rng.uniform(-0.2, 1.5, shape) * rng.normal(size=shape)
     raise SamplerFailed("no point of positive density was found")
 
