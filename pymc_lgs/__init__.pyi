@@ -16,10 +16,10 @@ from .inference.marginalize import recover as recover
 from .inference.posterior import Posterior as Posterior
 from .inference.posterior import posterior_from_record as posterior_from_record
 from .inference.sample import sample as sample
-from .plots.band import plot_band as plot_band
-from .plots.ellipses import plot_ellipses as plot_ellipses
-from .plots.prior_posterior import plot_prior_posterior as plot_prior_posterior
-from .plots.shrinkage import plot_shrinkage as plot_shrinkage
+from .plots.pictures import plot_band as plot_band
+from .plots.pictures import plot_ellipses as plot_ellipses
+from .plots.pictures import plot_prior_posterior as plot_prior_posterior
+from .plots.pictures import plot_shrinkage as plot_shrinkage
 from .prediction.predict import predict as predict
 from .prediction.predict import predictive as predictive
 from .systems.gaussian_process import GaussianProcessRegression as GaussianProcessRegression

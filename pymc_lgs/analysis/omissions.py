@@ -17,8 +17,7 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import FLOAT, Node, ordered
 from pymc_lgs.model.densities import draws_in
-from pymc_lgs.model.start import starting_point
-from pymc_lgs.model.traced import TracedModel
+from pymc_lgs.model.traced import TracedModel, starting_point
 from pymc_lgs.runtime.arrays import Array
 
 _STEPS = np.array([-1.0, -0.01, 0.01, 1.0])

@@ -5,19 +5,33 @@ fitted as by Zhang and Stephens (2009). Only the largest ratios are kept, and th
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from pymc_lgs.comparison.interpolation import Interpolant, expected_nodes, interpolate
 from pymc_lgs.runtime import blas
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import Array, distinct
 from pymc_lgs.runtime.chunks import BATCH_FLOATS, CACHED_FLOATS, batches, slices
 
 _FEWEST_DRAWS_AT_ONCE = 64
 # A tail whose ratios differ by less than this share has no shape worth estimating.
 _FLAT = 1e-8
+
+# The limits of interpolation.
+_MOST_DIMENSIONS = 8
+_MOST_SHARE = 0.3
+_MOST_NODES = 300
+_MOST_FLOATS = 2e8
+_EXHAUSTED = 1e-14
+
+# A test passes if each error is below the first plus the second times the score's sd over draws.
+_ABSOLUTE = 0.03
+_RELATIVE = 0.3
+_SHORTEST_RUN = 4
+_TYPICAL_DRAWS = 6
+_TYPICAL_STRICTNESS = 6
 
 type BatchScores = Callable[[Array], Array]
 
@@ -56,11 +70,12 @@ def averaged(
     """
     # In sorted order repeats are neighbours, and need no new factorisation.
     order = np.lexsort(draws.T)
-    nodes = expected_nodes(draws.shape[1]) if smooth else np.inf
+    # Roughly how many solves an interpolant would take.
+    nodes = 8 * 2.0 ** draws.shape[1] if smooth and draws.shape[1] <= _MOST_DIMENSIONS else np.inf
     if nodes < len(draws) and (many := batched(nodes)) is not None:
         return _by_draws(many, order)
-    if smooth and (interpolant := interpolate(scores_at, draws)) is not None:
-        return _by_folds(interpolant)
+    if smooth and (interpolant := _interpolant(scores_at, draws)) is not None:
+        return _by_folds(*interpolant)
     return _by_draws(batched(np.inf) or _one_by_one(scores_at, draws), order)
 
 
@@ -68,8 +83,7 @@ def _kept(rows: Array, draws: int) -> Array:
     return rows if 2 * len(rows) * draws <= BATCH_FLOATS else rows.sum(axis=0, keepdims=True)
 
 
-def _by_folds(interpolant: Interpolant) -> tuple[Averages, Array]:
-    terms, basis = interpolant
+def _by_folds(terms: Array, basis: Array) -> tuple[Averages, Array]:
     draws = basis.shape[1]
     averages = np.empty((len(Averages._fields), terms.shape[1]))
 
@@ -108,15 +122,8 @@ def _by_draws(scores_at: BatchScores, order: Array) -> tuple[Averages, Array]:
 
 def _one_by_one(scores_at: Callable[[int], Array], draws: Array) -> BatchScores:
     """Return a function for many draws that does not solve again where the last one repeats."""
-    previous, scores = None, np.empty(0)
-
-    def each(draw: int) -> Array:
-        nonlocal previous, scores
-        if previous is None or (draws[draw] != draws[previous]).any():
-            previous, scores = draw, scores_at(draw)
-        return scores
-
-    return lambda which: np.stack([each(draw) for draw in which], axis=-1)
+    (example, label), solved = distinct(draws.T), lru_cache(1)(scores_at)
+    return lambda which: np.stack([solved(draw) for draw in example[label[which]]], axis=-1)
 
 
 def good_k(draws: int) -> float:
@@ -125,13 +132,7 @@ def good_k(draws: int) -> float:
 
 
 class ImportanceAverage:
-    """Averages the scores of some folds over draws, each fold without its own influence.
-
-    Parameters
-    ----------
-    folds, draws : int
-        How many there are in all.
-    """
+    """Averages the scores of some folds over draws, each fold without its own influence."""
 
     def __init__(self, folds: int, draws: int) -> None:
         self._draws, self._tail_length = draws, int(min(draws / 5, 3 * np.sqrt(draws)))
@@ -210,3 +211,78 @@ def _pareto_fit(excess: Array) -> tuple[Array, Array]:
     rate = (weights * rates).sum(axis=0)
     shape = np.log1p(-rate[:, None] * excess).mean(axis=1)
     return (length * shape + 5) / (length + 10), -shape / rate
+
+
+def _interpolant(scores_at: Callable[[int], Array], draws: Array) -> tuple[Array, Array] | None:
+    """Return two factors of all draws' scores, or None where solving at each is the better way.
+
+    A kernel interpolant grows by the draw about which it knows least, so each new draw first tests
+    it where it is weakest. After a run of such tests it must also pass stricter ones at typical
+    draws, which catch scores that are not smooth. It gains 15-fold on "`loo`, GP of 200 points".
+    """
+    points = _standardised(draws)
+    count, dimensions = points.shape
+    if not 0 < dimensions <= _MOST_DIMENSIONS:
+        return None
+    node = int((points**2).sum(axis=1).argmin())
+    terms = scores_at(node)[None]
+    most = int(min(_MOST_SHARE * count, _MOST_NODES, _MOST_FLOATS / terms[0].size))
+    basis, covariance = np.ones((most + 1, count)), np.zeros((most + 1, most + 1))
+    # The kernel is that of a function's differences from its value at the first node.
+    anchor = _kernel(points, node) - 0.5
+    unknown, passed = 1 - 2 * anchor, 0
+
+    typical = np.arange(1, _TYPICAL_DRAWS + 1) * count // (_TYPICAL_DRAWS + 1)
+    at_typical = cache(scores_at)
+
+    def miss(scores: Array, draw: int, known: int) -> Array:
+        return scores - np.tensordot(basis[:known, draw], terms[:known], 1)
+
+    for k in range(1, most):
+        node = int(unknown.argmax())
+        if unknown[node] < _EXHAUSTED:
+            break
+        error = miss(scores_at(node), node, k)
+        column = _kernel(points, node) - anchor - anchor[node] - basis[1:k, node] @ basis[1:k]
+        basis[k] = column / np.sqrt(unknown[node])
+        unknown -= basis[k] ** 2
+        if k == len(terms):
+            terms, full = np.empty((min(2 * k, most), *error.shape)), terms
+            terms[:k] = full
+        terms[k], known = error / basis[k, node], k + 1
+        centred = (basis[k] - basis[k].mean()) / (count - 1)
+        covariance[k, :known] = covariance[:known, k] = basis[:known] @ centred
+        used = terms[:known], covariance[:known, :known]
+        passed = passed + 1 if _is_small(error, *used) else 0
+        if passed >= max(_SHORTEST_RUN, dimensions + 1) and all(
+            _is_small(_TYPICAL_STRICTNESS * miss(at_typical(j), j, known), *used) for j in typical
+        ):
+            return np.moveaxis(terms[:known], 0, -1), basis[:known]
+    return None
+
+
+def _standardised(draws: Array) -> Array:
+    """Return coordinates in which scores are smooth: linear near zero, logarithmic far from it."""
+    draws = draws[:, np.ptp(draws, axis=0) > 0]
+    values = np.arcsinh(draws / np.maximum(np.median(abs(draws), axis=0), draws.std(axis=0) / 100))
+    values = (values - values.mean(axis=0)) / values.std(axis=0)
+    axes, lengths, _ = np.linalg.svd(values, full_matrices=False)
+    return axes[:, lengths > 1e-6] * np.sqrt(len(draws))
+
+
+def _kernel(points: Array, node: int) -> Array:
+    squares = ((points - points[node]) ** 2).sum(axis=1)
+    # The trace of a shorter scale keeps later nodes informative in float64.
+    return (1 - 1e-4) / np.sqrt(1 + squares / 400) + 1e-4 / np.sqrt(1 + squares / 10)
+
+
+def _is_small(error: Array, terms: Array, covariance: Array) -> bool:
+    """Judge the error in each score, and that in their sum over folds, where it may pile up."""
+
+    def within(errors: Array, weights: Array) -> bool:
+        variances = np.einsum("i...,i...->...", weights, np.tensordot(covariance, weights, 1))
+        return bool((abs(errors) <= _ABSOLUTE + _RELATIVE * np.sqrt(abs(variances))).all())
+
+    doubtful = abs(error) > _ABSOLUTE
+    totals = terms[:, 0].sum(axis=1)
+    return within(error[0].sum(), totals) and within(error[doubtful], terms[:, doubtful])

@@ -88,13 +88,12 @@ def _integral(split: SplitModel, rng: np.random.Generator) -> tuple[float, float
             raise SamplerFailed(f"the limit is {_MOST_HYPERPARAMETERS}")
         marginal = Marginal(split)
         with marginal.threads():
-            integral, error = MarginalTarget(marginal).integral(rng)
+            return MarginalTarget(marginal).integral(rng)
     except SamplerFailed as failure:
         raise NotConjugateError(
             f"The {count} coordinates of this model that are not Gaussian could not be integrated "
             f"reliably: {failure}. Compare models by `lgs.loo` instead."
         ) from None
-    return integral, error
 
 
 @public
@@ -133,10 +132,8 @@ def compare(
     log_prior = _log_prior(prior, list(models))
     models = {name: root_model(pymc_model(model)) for name, model in models.items()}
     _require_same_data(models)
-    results = []
-    for (name, model), rng in zip(
-        models.items(), np.random.default_rng(random_seed).spawn(len(models))
-    ):
+    results, rngs = [], np.random.default_rng(random_seed).spawn(len(models))
+    for (name, model), rng in zip(models.items(), rngs):
         with _blaming(name):
             results.append(evidence(model, rng))
     log_evidence, error = np.transpose(results)

@@ -13,11 +13,10 @@ from scipy import linalg, sparse
 
 from pymc_lgs.comparison.joint import Joint
 from pymc_lgs.problem.linear_map import LinearMap, Part
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.chunks import BATCH_FLOATS, batches
 from pymc_lgs.runtime.memory import require_memory
 
-_LOG_TWO_PI = np.log(2 * np.pi)
 _BATCH_POINTS = 256
 _DIRECTIONS_AT_ONCE = 64
 
@@ -55,34 +54,27 @@ def point_scores(joint: Joint) -> Array:
 
 def whitened_scores(root: Array, slack: Array, pull: Array) -> Array:
     """Return the scores of points whose noise has the sd ``1 / root``, from units where it is 1."""
-    log_scale = np.log(root) - _LOG_TWO_PI / 2
+    log_scale = np.log(root) - LOG_ROOT_2PI
     held_out, fitted = log_scale + _held_out(slack, pull), log_scale + _fitted(slack, pull)
     return np.stack([held_out, fitted, pull / np.sqrt(slack)])
 
 
 class Groups:
-    """Points that are left out together.
-
-    Parameters
-    ----------
-    codes : ndarray
-        The group of each point, counted from 0 without gaps.
-    """
+    """Points that are left out together. `codes` numbers their groups from 0, without gaps."""
 
     def __init__(self, codes: Array) -> None:
-        self.codes, self._sizes = codes, np.bincount(codes)
+        self._sizes = np.bincount(codes)
         self._by_size = np.argsort(self._sizes, kind="stable")
         self._points = np.lexsort((codes, self._sizes[codes]))
 
     def scores(self, joint: Joint) -> Array:
         """Return each group's held-out and fitted log density."""
         scores, improper = np.empty((2, len(self._sizes))), []
-        for groups, points, directions in self._decomposed(joint):
-            log_scale, slack, pull, *_ = directions
+        for groups, points, (log_scale, slack, pull, basis, rotation) in self._decomposed(joint):
             scores[1, groups] = log_scale + _fitted(slack, pull).sum(axis=1)
             doubtful = slack < _least_trusted(joint, slack, len(self._sizes) / len(groups))
             for k in np.flatnonzero(doubtful.any(axis=1)).tolist():
-                moves = directions.moves(k, doubtful[k])
+                moves = basis[k] @ rotation[k][:, doubtful[k]]
                 try:
                     slack[k, doubtful[k]], pull[k, doubtful[k]] = _repaired(joint, points[k], moves)
                 except np.linalg.LinAlgError:
@@ -105,7 +97,7 @@ class Groups:
             coupling = _Coupling(joint, points)
             curvature, pull = joint.curvature(points), joint.pull[points]
             tall = len(batch) == 1 and len(points) > coupling.rows.shape[1] + 1
-            if tall and _is_diagonal(curvature):
+            if tall and sparse.issparse(curvature) and curvature.nnz == len(points):  # diagonal
                 directions = _of_tall_group(curvature.diagonal(), coupling, pull)
                 yield self._by_size[batch], points[None], directions
                 continue
@@ -141,7 +133,7 @@ class _Coupling:
 
 
 class _Directions(NamedTuple):
-    """For each of some groups: the noise's log normaliser, and its independent directions."""
+    """For each of some groups: the noise's log normaliser, and directions ``basis @ rotation``."""
 
     log_scale: Array
     slack: Array
@@ -149,15 +141,11 @@ class _Directions(NamedTuple):
     basis: Array
     rotation: Array
 
-    def moves(self, group: int, which: Array) -> Array:
-        """Return directions as columns over the group's points."""
-        return self.basis[group] @ self.rotation[group][:, which]
-
 
 def _of_groups(curvature: Array, explained: Array, pull: Array) -> _Directions:
     root = np.linalg.cholesky(curvature)
     basis = np.linalg.inv(root).mT
-    log_scale = (np.log(np.diagonal(root, 0, 1, 2)) - _LOG_TWO_PI / 2).sum(axis=1)
+    log_scale = (np.log(np.diagonal(root, 0, 1, 2)) - LOG_ROOT_2PI).sum(axis=1)
     return _rotated(log_scale, basis.mT @ explained @ basis, pull, basis)
 
 
@@ -166,7 +154,7 @@ def _of_tall_group(diagonal: Array, coupling: _Coupling, pull: Array) -> _Direct
     root = np.sqrt(diagonal)[:, None]
     span, triangle = linalg.qr(np.column_stack([coupling.rows, pull]) / root, mode="economic")
     explained = coupling.covariance(triangle[:, :-1], 1.0)
-    log_scale = (np.log(root) - _LOG_TWO_PI / 2).sum(axis=0)
+    log_scale = (np.log(root) - LOG_ROOT_2PI).sum(axis=0)
     return _rotated(log_scale, explained[None], pull[None], (span / root)[None])
 
 
@@ -187,10 +175,6 @@ def _repaired(joint: Joint, points: Array, moves: Array) -> tuple[Array, Array]:
 
 def _require_room(floats: float, points: int) -> None:
     require_memory(floats, f"Leaving out {points:,} points at once", "Use smaller groups.")
-
-
-def _is_diagonal(matrix: Array | sparse.csr_array) -> bool:
-    return isinstance(matrix, sparse.sparray) and matrix.nnz == matrix.shape[0]
 
 
 def _runs(values: Array) -> list[Array]:

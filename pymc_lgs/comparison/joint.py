@@ -30,12 +30,7 @@ _SUM_ROUNDING = 1e-13
 class JointProblem:
     """A problem over ``(z, y)``, split into one over ``z`` at the data and its slopes in ``y``.
 
-    Data that is marked as `left_out` counts as part of ``z``.
-
-    Attributes
-    ----------
-    problem : ParametricProblem
-        The one over ``z``.
+    The first is `problem`. Data that is marked as `left_out` counts as part of ``z``.
     """
 
     def __init__(self, observations: ObservedData, left_out: Array | None = None) -> None:
@@ -147,14 +142,8 @@ class _Multiplicand(NamedTuple):
 class Joint:
     """The form at fixed hyperparameters.
 
-    Parameters
-    ----------
-    problem : Problem
-        The density of ``z`` at the data.
-    slopes : sequence of sequences
-        For each block, the derivative in ``y`` of its residual and any partner; None for zero.
-    linear : ndarray
-        The same for the terms of degree one.
+    `problem` is the density of ``z`` at the data. `slopes` holds, for each block, the derivative in
+    ``y`` of its residual and any partner (None for zero), and `linear` that of the other terms.
 
     Attributes
     ----------
@@ -217,19 +206,8 @@ class Joint:
         The latents follow each direction to their new optimum, and the residuals that are left
         are squared and summed. An error in that optimum enters only at second order.
 
-        Parameters
-        ----------
-        points : ndarray
-            The elements of ``y`` that move.
-        directions : ndarray
-            How they move, a column for each direction.
-
-        Returns
-        -------
-        precision, pull : ndarray
-            A matrix and a vector, over the directions.
-        floor : ndarray
-            The precision that rounding alone could give each direction.
+        Each column of `directions` moves the `points` of ``y``. The third result is the precision
+        that rounding alone could give each direction.
         """
         moves = np.zeros((len(self.pull), directions.shape[1]))
         moves[points] = directions

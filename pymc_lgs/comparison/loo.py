@@ -1,7 +1,9 @@
 """Cross-validation with the Gaussian variables integrated out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import arviz as az
@@ -9,15 +11,16 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from pymc_lgs.analysis.split import side_by_side
+from pymc_lgs.analysis.split import SplitModel, side_by_side
 from pymc_lgs.comparison.averaging import Averages, averaged, good_k
+from pymc_lgs.comparison.joint import JointProblem
 from pymc_lgs.comparison.observations import ObservedData
-from pymc_lgs.comparison.refitting import refitted
-from pymc_lgs.comparison.scoring import AtDraws, Scorer
-from pymc_lgs.errors import NotConjugateError, quoted
-from pymc_lgs.graph.node import Node
+from pymc_lgs.comparison.scoring import Scorer
+from pymc_lgs.errors import NotConjugateError, SamplerFailed, UnidentifiedError, quoted
 from pymc_lgs.inference import bambi
 from pymc_lgs.inference.draws import require_counts
+from pymc_lgs.inference.marginal import Marginal
+from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.inference.marginalize import fitted_split, hyperparameter_draws
 from pymc_lgs.inference.provenance import evenly, require_posterior, require_same_fit
 from pymc_lgs.inference.results import Labels
@@ -29,10 +32,18 @@ from pymc_lgs.model.traced import (
     UnreadableModelError,
     root_model,
 )
+from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
+from pymc_lgs.problem.parametric_map import Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public, warn
 
 _FEWEST_DRAWS = 100
+_MOST_REFITS = 30
+# With more, a refit's integral takes many times as long as the fit.
+_MOST_HYPERPARAMETERS = 20
+# A group holds much of what is known, and the draws can miss the tail that decides its score
+# without a sign in k. So a few groups are all refitted, and more at the first doubt.
+_FEW_GROUPS, _GROUP_K, _GROUP_SHARE = 10, 0.5, 0.5
 
 type Labeller = Callable[[Array, str], xr.DataArray]
 
@@ -53,11 +64,8 @@ class CrossValidation(az.ELPDDataLOO):
     mcse: float = 0.0
 
     def _header(self) -> str:
-        how = (
-            f"from {self.n_samples} draws of the remaining variables"
-            if self.n_samples
-            else "exactly"
-        )
+        count = self.n_samples
+        how = f"from {count} draws of the remaining variables" if count else "exactly"
         return f"Computed {how}, for {self.n_data_points} observations or groups."
 
 
@@ -113,34 +121,30 @@ def loo(
     except UnreadableModelError as error:
         raise NotConjugateError(f"{error}. Use `az.loo`.") from None
     if idata is not None:
-        _require_fit_of(observations, idata)
+        _require_trace(idata)
+        require_same_fit(idata, observations.traced, "Sample again, or leave `idata` out.")
     split, scorer = observations.split, Scorer(observations, groups)
     labelled = _labeller(observations, scorer.labels)
     if not split.hyperparameters:
-        scores = scorer.at(scorer.coefficients({}, 1)[0])
+        held_out, fitted, *z_scores = scorer.at(np.empty(0))
         split.verify(split.start)
-        return _exact_result(scores, labelled)
+        pit = labelled(special.ndtr(z_scores[0]), "pit") if z_scores else None
+        return _result(held_out, fitted, labelled, pit=pit, n_samples=0, warning=False, good_k=None)
 
-    brought = idata is not None
-    if idata is not None:
-        idata = bambi.as_sampled(model, idata)
-    else:
+    if idata is None:
         names = [variable.rv.name for variable in split.hyperparameters]
         # Twice the draws that are needed, so that thinning leaves them nearly independent.
         idata = sample(-(-draws // 2), model=inner, var_names=names, random_seed=random_seed)
-    given, count = _thinned(hyperparameter_draws(idata, split), draws)
-    if brought:
-        _require_posterior_of(inner, idata)
+        values = _thinned(idata, split, draws)
+    else:
+        idata = bambi.as_sampled(model, idata)
+        values, whole = _thinned(idata, split, draws), fitted_split(TracedModel(inner))
+        require_posterior(idata, whole, hyperparameter_draws(idata, whole))
     split.verify(split.start)
-    scores_at = AtDraws(scorer, given)
-    averages, scores = averaged(
-        scores_at,
-        side_by_side(list(given.values()), count),
-        smooth=not split.discrete.any(),
-        batched=scores_at.batched,
-    )
+    smooth, batched = not split.discrete.any(), partial(scorer.batched, values)
+    averages, scores = averaged(lambda k: scorer.at(values[k]), values, smooth, batched)
     rng = np.random.default_rng(random_seed).spawn(1)[0]
-    refits = refitted(averages, count, observations, scorer.codes, rng)
+    refits = _refitted(averages, len(values), observations, scorer.codes, rng)
     return _sampled_result(*refits, scores, labelled, pointwise=groups is None)
 
 
@@ -160,22 +164,18 @@ def _observed_names(model: Any, var_names: str | Sequence[str] | None) -> list[s
     return names
 
 
-def _require_fit_of(observations: ObservedData, idata: Any) -> None:
+def _require_trace(idata: Any) -> None:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise TypeError("`idata` must be a DataTree with a posterior. Pass `groups` by keyword.")
-    require_same_fit(idata, observations.traced, "Sample again, or leave `idata` out.")
 
 
-def _require_posterior_of(model: Any, idata: xr.DataTree) -> None:
-    split = fitted_split(TracedModel(model))
-    require_posterior(idata, split, hyperparameter_draws(idata, split))
-
-
-def _thinned(given: dict[Node, Array], most: int) -> tuple[dict[Node, Array], int]:
-    kept = evenly(len(next(iter(given.values()))), most)
+def _thinned(idata: xr.DataTree, split: SplitModel, most: int) -> Array:
+    """Return the hyperparameters' values, with a row for each draw that is kept."""
+    batches = hyperparameter_draws(idata, split).values()
+    kept = evenly(max(map(len, batches)), most)
     if (count := len(kept)) < _FEWEST_DRAWS:
         raise ValueError(f"Importance weights need at least {_FEWEST_DRAWS} draws, not {count}.")
-    return {node: batch[kept] for node, batch in given.items()}, count
+    return side_by_side([batch[kept] for batch in batches], count)
 
 
 def _labeller(observations: ObservedData, groups: Array | None) -> Labeller:
@@ -186,12 +186,11 @@ def _labeller(observations: ObservedData, groups: Array | None) -> Labeller:
         shape, dims, coords = groups.shape, ("group",), {"group": groups}
     elif len(observations.data) == 1:
         [(variable, data)] = observations.data.items()
-        shape, dims, coords, _ = Labels(observations.traced).layout(variable, data.shape)
+        labels = Labels(observations.traced)
+        shape, dims, coords, _ = labels.layout(variable, data.shape)
         if (present := observations.present(variable)) is not None and len(shape) == 1:
             # What is left of a variable with gaps keeps the labels of the whole.
-            whole: Any = Labels(observations.traced).layout(
-                observations.outline(variable), present.shape
-            )
+            whole: Any = labels.layout(observations.outline(variable), present.shape)
             coords = dict(coords) | {
                 dim: (dims[0], np.asarray(whole.coords[dim])[at])
                 for dim, at in zip(whole.dims, np.nonzero(present))
@@ -200,13 +199,6 @@ def _labeller(observations: ObservedData, groups: Array | None) -> Labeller:
         owners = np.repeat(list(observations.data), [d.size for d in observations.data.values()])
         shape, dims, coords = owners.shape, ("observation",), {"variable": ("observation", owners)}
     return lambda values, name: xr.DataArray(values.reshape(shape), coords, dims, name)
-
-
-def _exact_result(scores: Array, labelled: Labeller) -> CrossValidation:
-    """Return the result for a model without hyperparameters."""
-    held_out, fitted, *z_scores = scores
-    pit = labelled(special.ndtr(z_scores[0]), "pit") if z_scores else None
-    return _result(held_out, fitted, labelled, pit=pit, n_samples=0, warning=False, good_k=None)
 
 
 def _sampled_result(
@@ -255,12 +247,72 @@ def _sampling_error(averages: Averages, weighted: Array, scores: Array) -> float
 
 
 def _result(held_out: Array, fitted: Array, labelled: Labeller, **fields: Any) -> CrossValidation:
-    fields |= {
-        "elpd": float(held_out.sum()),
-        "se": float(np.sqrt(len(held_out) * held_out.var())),
-        "p": float((fitted - held_out).sum()),
-        "n_data_points": len(held_out),
-        "scale": "log",
-        "elpd_i": labelled(held_out, "elpd_i"),
-    }
-    return CrossValidation(**fields)
+    return CrossValidation(
+        elpd=float(held_out.sum()),
+        se=float(np.sqrt(len(held_out) * held_out.var())),
+        p=float((fitted - held_out).sum()),
+        n_data_points=len(held_out),
+        scale="log",
+        elpd_i=labelled(held_out, "elpd_i"),
+        **fields,
+    )
+
+
+def _refitted(
+    averages: Averages,
+    draws: int,
+    observations: ObservedData,
+    codes: Array | None,
+    rng: np.random.Generator,
+) -> tuple[Averages, Array, float]:
+    """Return the averages with doubtful folds refitted, a mask of those, and their joint error.
+
+    A fold's held-out density is the evidence with it over the evidence without it. The second takes
+    no new model: the fold's data join the latents, and are integrated out with them. `codes` gives
+    each observation's group, unless the folds are single points.
+    """
+    doubtful = ~(averages.pareto_k <= good_k(draws))
+    if codes is not None:
+        doubtful |= (averages.pareto_k > _GROUP_K) | (len(doubtful) <= _FEW_GROUPS)
+        doubtful |= averages.effective_draws < _GROUP_SHARE * draws
+    worst = np.argsort(-np.nan_to_num(averages.pareto_k, nan=np.inf), kind="stable")
+    folds, done = worst[doubtful[worst]][:_MOST_REFITS], np.zeros(len(doubtful), bool)
+    codes = np.arange(len(doubtful)) if codes is None else codes
+    possible = len(folds) and len(observations.split.start) <= _MOST_HYPERPARAMETERS
+    if not possible or (whole := _log_evidence(observations, codes < 0, rng)) is None:
+        return averages, done, 0.0
+    averages, variance = Averages(*map(np.copy, averages)), 0.0
+    for fold in folds:
+        if (without := _log_evidence(observations, codes == fold, rng)) is not None:
+            jacobian = observations.log_jacobian[codes == fold].sum()
+            averages.held_out[fold], averages.pareto_k[fold] = whole[0] - without[0] + jacobian, 0
+            averages.effective_draws[fold] = 1 / (1 / draws + whole[1] ** 2 + without[1] ** 2)
+            done[fold], variance = True, variance + without[1] ** 2
+    return averages, done, float(np.hypot(variance**0.5, done.sum() * whole[1]))
+
+
+class _Refit(MarginalTarget):
+    def judge(self, failed: Array, typical: Array) -> None:
+        """Give up where points near the mass fail, since PyMC has no such model to judge by."""
+        if len(failed):
+            raise SamplerFailed("the density cannot be evaluated at some points")
+
+
+def _log_evidence(
+    observations: ObservedData, left_out: Array, rng: np.random.Generator
+) -> tuple[float, float] | None:
+    """Return the log integral of the density without some points and its error, if it is found."""
+    problem = _with_a_latent(JointProblem(observations, left_out).problem)
+    with suppress(SamplerFailed, UnidentifiedError):
+        marginal = Marginal(observations.split, problem=problem)
+        with marginal.threads():
+            return _Refit(marginal).integral(rng)
+    return None
+
+
+def _with_a_latent(problem: ParametricProblem) -> ParametricProblem:
+    """Give a problem without latents one that integrates to 1, lest it be taken for empty."""
+    if problem.size:
+        return problem
+    latent = ParametricMap(1, Entries(np.zeros(1, int), np.zeros(1, int), np.ones(1)))
+    return replace(problem, size=1, blocks=(*problem.blocks, ParametricBlock(latent, 2 * np.pi)))

@@ -41,12 +41,7 @@ def observed_values(traced: TracedModel, rv: Any) -> Array:
 class ObservedData:
     """Observed variables as one vector, in which the log density is quadratic.
 
-    Parameters
-    ----------
-    model : pymc.Model
-        A root model.
-    names : sequence of str
-        The observed variables. Any others stay fixed at their data.
+    Those that are not among `names` stay fixed at their data.
 
     Attributes
     ----------
@@ -95,9 +90,8 @@ class ObservedData:
         if whole.startswith(name):
             return constant(self.traced.node(whole))
         missing = self.traced.node(f"{whole}_unobserved")
-        [values] = Evaluator([self.traced.node(whole)], [missing])(
-            np.full((1, *missing.shape), np.nan)
-        )
+        gaps = np.full((1, *missing.shape), np.nan)
+        [values] = Evaluator([self.traced.node(whole)], [missing])(gaps)
         return ~np.isnan(values[0])
 
     def describe(self, positions: Array) -> str:

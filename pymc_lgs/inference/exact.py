@@ -5,7 +5,7 @@ from typing import Any
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.model.snapshot import frozen
+from pymc_lgs.model.copies import frozen
 from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.runtime.process import public
 

@@ -19,7 +19,7 @@ from pymc_lgs.inference.marginal import Marginal, MarginalGradient
 from pymc_lgs.inference.marginal_target import MarginalTarget
 from pymc_lgs.inference.nuts_cost import nuts_is_faster
 from pymc_lgs.inference.results import Labels
-from pymc_lgs.model.start import starting_point
+from pymc_lgs.model.traced import starting_point
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.process import warn
 from pymc_lgs.samplers.hmc import hamiltonian

@@ -2,17 +2,20 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError, quoted
+from pymc_lgs.factors.dense import pivoted_root
 from pymc_lgs.gaussian import Gaussian, Layout
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
@@ -22,10 +25,10 @@ from pymc_lgs.inference import absorbed, storage
 from pymc_lgs.inference.draws import Recorder, record_exact, require_counts
 from pymc_lgs.inference.prior_mass import log_prior_mass
 from pymc_lgs.inference.results import Labels, reported, summary_table
-from pymc_lgs.inference.reuse import declare
 from pymc_lgs.inference.solving import NO_THETA, solved
 from pymc_lgs.inference.updating import History, updated
 from pymc_lgs.model.traced import UnreadableModelError
+from pymc_lgs.newdata.labels import as_index, positions
 from pymc_lgs.runtime.arrays import Seed
 from pymc_lgs.runtime.checksums import Checksums
 from pymc_lgs.runtime.process import public
@@ -220,7 +223,7 @@ class Posterior:
         """
         names = tuple(dict.fromkeys(names or self.names))
         means = [self[variable].mean for variable in names]
-        return declare(means, self.joint(*names), self._model.dim_lengths, name)
+        return _declare(means, self.joint(*names), self._model.dim_lengths, name)
 
     @contextmanager
     def opened(self) -> Iterator[tuple[SplitModel, frozenset[str]]]:
@@ -306,3 +309,45 @@ posterior_from_record.__module__ = "pymc_lgs"
 def _loaded(*arguments: Any) -> Posterior:
     """Pickles of version 0.2.0 call this, by this name in this module."""
     return posterior_from_record(*absorbed.migrated(*arguments))
+
+
+def _declare(
+    means: Sequence[xr.DataArray], joint: Gaussian, labelled: Container[str], name: str
+) -> dict[str, Any]:
+    """Add ``mean + root @ z`` to the enclosing model, as one Deterministic for each mean.
+
+    `labelled` lists the dims that the source model named, and `name` is that of ``z``.
+    """
+    model = pm.modelcontext(None)
+    ends = np.cumsum([mean.size for mean in means])
+    places = [
+        _in_order_of(model, mean.copy(data=np.arange(end - mean.size, end).reshape(mean.shape)))
+        for mean, end in zip(means, ends)
+    ]
+    # A root that does not go through the covariance keeps twice the digits.
+    root = pivoted_root(joint.cov) if (lower := joint._cholesky()) is None else lower
+    vector = joint.mean.to_numpy() + pt.dot(root, pm.Normal(name, shape=root.shape[1]))
+    variables = {}
+    for where in places:
+        dims = [dim if dim in labelled else None for dim in where.dims]
+        for dim in filter(None, dims):
+            if dim not in model.dim_lengths:
+                model.add_coord(dim, where.indexes[dim])
+        variables[str(where.name)] = pm.Deterministic(
+            where.name, vector[where.to_numpy()], dims=dims if any(dims) else None
+        )
+    return variables
+
+
+def _in_order_of(model: Any, array: xr.DataArray) -> xr.DataArray:
+    """Return the elements that have the model's labels, where it already has the dimension."""
+    for dim in array.dims:
+        if (labels := model.coords.get(dim)) is not None:
+            found = positions(as_index(labels), as_index(array.indexes[dim]), f"'{dim}'")
+            if unknown := [str(label) for label, at in zip(labels, found) if at < 0]:
+                raise ValueError(
+                    f"The posterior of '{array.name}' has no '{dim}' labelled {quoted(unknown)}. "
+                    "`Posterior.update` adds new labels."
+                )
+            array = array.isel({dim: found})
+    return array

@@ -41,10 +41,7 @@ def require_same_fit(idata: xr.DataTree, traced: TracedModel, advice: str) -> No
                     + advice
                 )
     for dim, labels in idata["posterior"].indexes.items():
-        if (
-            model.coords.get(dim) is not None
-            and (_places(labels, model.coords[dim], dim) < 0).any()
-        ):
+        if (known := model.coords.get(dim)) is not None and (_places(labels, known, dim) < 0).any():
             raise ValueError(f"`idata` has other labels for '{dim}' than the model holds now.")
 
 
@@ -184,9 +181,7 @@ def _coordinates(
         if variable.has_own_coordinates:
             inputs.append(_packed_coordinates(given[value]))
             continue
-        node = (
-            value if transform is None else traced.tracer(transform.forward(rv, *rv.owner.inputs))
-        )
+        node = traced.tracer(transform.forward(rv, *rv.owner.inputs)) if transform else value
         if node.sources & ~sources_of(given):
             return None
         inputs += Evaluator([node], list(given))(*given.values())
@@ -223,7 +218,7 @@ def _joint_density(idata: xr.DataTree, traced: TracedModel, some: Array) -> Arra
     given = {node: batch[some] for node, batch in variable_draws(idata, traced, variables).items()}
     if (inputs := _coordinates(traced, variables, given)) is None:
         return None
-    plan = Evaluator([total([term.node for term in traced.terms])], [v.input for v in variables])
+    plan = Evaluator([total([term.node for term in traced.terms])], traced.inputs)
     parts = [plan(*(x[rows] for x in inputs))[0] for rows in batches(len(some), plan.width)]
     return np.concatenate(parts)
 

@@ -1,6 +1,6 @@
 """Draws in the `DataTree` that `pm.sample` returns, and tables as ArviZ writes them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import count, product
@@ -21,8 +21,8 @@ from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import COPIED_ELEMENTS
 
-_VERSION = version("pymc-lgs")
-_SAMPLE_DIMS = ("chain", "draw")
+VERSION = version("pymc-lgs")
+SAMPLE_DIMS = ("chain", "draw")
 
 
 class Labels:
@@ -62,7 +62,7 @@ class Labels:
 
     def dataset(self, arrays: Mapping[str, Array], sampled: bool, **attrs: Any) -> xr.Dataset:
         """Return one group. With `sampled`, each array begins with the axes chain and draw."""
-        leading = _SAMPLE_DIMS if sampled else ()
+        leading = SAMPLE_DIMS if sampled else ()
         variables, coords = {}, dict[str, Any]()
         for name, values in arrays.items():
             layout = self.layout(name, values.shape[len(leading) :])
@@ -71,10 +71,10 @@ class Labels:
         common = {
             "created_at": datetime.now(UTC).isoformat(),
             "creation_library": "pymc_lgs",
-            "creation_library_version": _VERSION,
+            "creation_library_version": VERSION,
             "creation_library_language": "Python",
             "inference_library": "pymc_lgs",
-            "inference_library_version": _VERSION,
+            "inference_library_version": VERSION,
             "sample_dims": list(leading),
         }
         plain = {k: np.asarray(v) if isinstance(v, pd.RangeIndex) else v for k, v in coords.items()}
@@ -111,12 +111,16 @@ def _read_only(data: Array) -> Array:
 def reported(model: Any, var_names: Sequence[str] | None) -> list[str]:
     """Return the names that a posterior holds: free variables, then Deterministics."""
     names = [variable.name for variable in (*model.free_RVs, *model.deterministics)]
-    if var_names is None:
-        return names
-    wanted = [var_names] if isinstance(var_names, str) else list(var_names)
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(names)}.")
+    wanted = set(names if var_names is None else names_among(names, var_names))
     return [name for name in names if name in wanted]
+
+
+def names_among(known: Collection[str], var_names: Sequence[str]) -> list[str]:
+    """Return `var_names` as a list, after checking that each is known."""
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(known)}.")
+    return names
 
 
 def summary_table(gaussians: Sequence[Gaussian], ci_prob: float) -> pd.DataFrame:

@@ -5,7 +5,6 @@ Neither names a class of this library. Factors and traced nodes are not stored, 
 
 import pickle
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 import cloudpickle
@@ -14,16 +13,15 @@ from scipy import sparse
 
 from pymc_lgs.analysis.split import SplitModel, unpacked
 from pymc_lgs.graph.evaluate import Evaluator
+from pymc_lgs.inference.results import VERSION
 from pymc_lgs.inference.updating import History, PastLikelihood
-from pymc_lgs.model.snapshot import Snapshot
+from pymc_lgs.model.copies import Snapshot
 from pymc_lgs.model.traced import TracedModel
-from pymc_lgs.newdata.batch import inputs_of
 from pymc_lgs.runtime.arrays import Array
 
 FORMAT = 1
 """Raise it with any change to the record or to `Snapshot`, and convert older ones in `restored`."""
 
-_WRITER = version("pymc-lgs")
 # Wide enough for the rounding in the root of a kernel with PyMC's jitter, on another processor.
 _PROBE_TOLERANCE = 1e-5
 
@@ -33,7 +31,7 @@ def stored(split: SplitModel, history: History | None) -> tuple[bytes, dict[str,
     traced = split.traced
     record = {
         "format": FORMAT,
-        "written_by": _WRITER,
+        "written_by": VERSION,
         "prior": not any(term.role == "likelihood" for term in split.terms),
         "history": history and plain_history(history),
         "probe": history and _probe(traced),
@@ -46,7 +44,7 @@ def restored(model: bytes, record: Mapping[str, Any]) -> tuple[SplitModel, Histo
     if record["format"] > FORMAT:
         raise ValueError(
             f"This posterior was saved by pymc_lgs {record['written_by']} in format "
-            f"{record['format']}, and {_WRITER} reads formats up to {FORMAT}. Upgrade pymc_lgs."
+            f"{record['format']}, and {VERSION} reads formats up to {FORMAT}. Upgrade pymc_lgs."
         )
     traced = Snapshot(**pickle.loads(model)).traced()
     if (past := record["history"]) is None:
@@ -82,7 +80,7 @@ def _matrix(plain: Array | tuple) -> Any:
 
 def _probe(traced: TracedModel) -> dict[str, Array]:
     """Return how variables move with coordinates of our own, in which a history is written."""
-    inputs = inputs_of(traced)
+    inputs = traced.inputs
     points = np.outer([0, 1], np.cos(np.arange(sum(node.size for node in inputs)) ** 2.0))
     own = {name: v.value for name, v in traced.variables.items() if v.has_own_coordinates}
     values = Evaluator(list(own.values()), inputs)(*unpacked(points, inputs))

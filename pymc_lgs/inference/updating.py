@@ -14,7 +14,7 @@ from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.node import Node, literal
 from pymc_lgs.inference.solving import NO_THETA, Solved
 from pymc_lgs.model.traced import Term, TracedModel
-from pymc_lgs.newdata.batch import DATA_ROLES, NewRows, inputs_of
+from pymc_lgs.newdata.batch import DATA_ROLES, NewRows
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.newdata.merging import is_old
 from pymc_lgs.precision.dense import normal_equations
@@ -152,14 +152,8 @@ def posterior_over_prior(
 class History(NamedTuple):
     """What stands in for rows that are no longer held. `absorbed` relies on its place and order.
 
-    Attributes
-    ----------
-    likelihood : PastLikelihood
-        Of those rows.
-    forgotten : frozenset of str
-        The named variables that depend on them.
-    error : float
-        The relative error that `posterior_over_prior` has left in it.
+    `forgotten` names the variables that depend on those rows, and `error` is the relative error
+    that `posterior_over_prior` has left in their `likelihood`.
     """
 
     likelihood: PastLikelihood
@@ -188,7 +182,7 @@ class History(NamedTuple):
     def split(self, traced: TracedModel, batch: Sequence[Term] = ()) -> SplitModel:
         """Return the model with this history and a batch in place of its own data."""
         terms = [term for term in traced.terms if term.role not in DATA_ROLES]
-        nodes = self.likelihood.nodes(inputs_of(traced))
+        nodes = self.likelihood.nodes(traced.inputs)
         terms += [Term("the data", "likelihood", node) for node in nodes]
         return SplitModel(traced, list(traced.variables), [*terms, *batch])
 
@@ -199,7 +193,7 @@ def updated(
     """Return the model after a batch, and the history in it. `old` must be from a `Snapshot`."""
     batch, likelihood = NewRows(Change(old, data, coords), history.forgotten), history.likelihood
     new = batch.traced
-    if any(a.shape != b.shape for a, b in zip(inputs_of(old), inputs_of(new))):
+    if any(a.shape != b.shape for a, b in zip(old.inputs, new.inputs)):
         likelihood = likelihood.substituted(_embedding(old, new))
     history = History(likelihood, history.forgotten | batch.forgotten, history.error)
     return history.split(new, batch.terms), history
@@ -223,7 +217,7 @@ def _past_likelihood(traced: TracedModel, terms: Sequence[Term]) -> PastLikeliho
         raise split.not_finite()
     if not extraction.implied:
         return past
-    every = ops.take(np.arange(problem.size), *inputs_of(traced))
+    every = ops.take(np.arange(problem.size), *traced.inputs)
     matrix, offset = extraction.form(every).at(coefficients, problem.size)
     to_inputs = sparse.block_array([[matrix.tocsr(), offset[:, None]], [None, [[1.0]]]])
     return past.substituted(sparse.csr_array(sparse.linalg.inv(to_inputs.tocsc())))
@@ -231,6 +225,6 @@ def _past_likelihood(traced: TracedModel, terms: Sequence[Term]) -> PastLikeliho
 
 def _embedding(old: TracedModel, new: TracedModel) -> sparse.csr_array:
     """Return the matrix that picks the old latents, and the final 1, from the new ones."""
-    masks = [is_old(a.shape, b.shape).ravel() for a, b in zip(inputs_of(old), inputs_of(new))]
+    masks = [is_old(a.shape, b.shape).ravel() for a, b in zip(old.inputs, new.inputs)]
     mask = np.concatenate([*masks, [True]])
     return sparse.eye_array(len(mask), format="csr")[mask]

@@ -7,14 +7,18 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pymc.initial_point import convert_str_to_rv_dict
 
 from pymc_lgs.graph.degree import Degrees
-from pymc_lgs.graph.evaluate import constant
+from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import Node, Shape, UntraceableError, literal, ordered, sources_of
 from pymc_lgs.graph.ops import Label
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.model import coordinates, restatements
 from pymc_lgs.model.densities import log_densities
+from pymc_lgs.runtime.arrays import Array
 
 
 class PyMCModel(Protocol):
@@ -88,9 +92,8 @@ def reading(name: str) -> Iterator[None]:
     except UntraceableError as error:
         raise UnreadableModelError(name, str(error)) from None
     except (NotImplementedError, TypeError) as error:
-        raise UnreadableModelError(
-            name, f"an operation in it could not be read ({error})"
-        ) from None
+        reason = f"an operation in it could not be read ({error})"
+        raise UnreadableModelError(name, reason) from None
     except ValueError as error:
         raise ValueError(f"'{name}' is not valid: {error}.") from error
 
@@ -117,14 +120,8 @@ def _parents_first(model: Any) -> list[Any]:
 class TracedModel:
     """A snapshot of a model. Data is read now, and the model is never altered.
 
-    Parameters
-    ----------
-    model : pymc.Model
-        A root model.
-    data : mapping, optional
-        Values to read in place of those of shared variables: data and lengths of dimensions.
-    unobserved : collection of str
-        Observed variables to read as free ones.
+    `data` takes the place of the values of shared variables: data and lengths of dimensions.
+    The observed variables that `unobserved` names are read as free ones.
 
     Attributes
     ----------
@@ -165,6 +162,11 @@ class TracedModel:
         for potential in model.potentials:
             with reading(potential.name):
                 self._add(potential.name, "potential", self.tracer(potential))
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The coordinates of each free variable."""
+        return [variable.input for variable in self.variables.values()]
 
     def node(self, name: str) -> Node:
         """Return the node of any named variable."""
@@ -257,3 +259,32 @@ class TracedModel:
         densities = derive() if any(bits) else []
         latent = any(not Degrees(bit).faults(node, 2) for bit in bits if bit for node in densities)
         return value if latent else value.inputs[0]
+
+
+def starting_point(
+    traced: TracedModel, variables: Sequence[Variable], initvals: Any = None
+) -> Array:
+    """Return the variables' inputs, end to end, at `initvals` as `pm.sample` takes them.
+
+    Others are at their own `initval` or support point, and at zero if they have neither.
+    """
+    model = traced.model
+    asked = convert_str_to_rv_dict(model, initvals or {})
+    chosen = model.rvs_to_initial_values | asked
+    values = {node: np.zeros((1, *node.shape), node.dtype) for node in traced.inputs}
+    for variable in variables:
+        rv, free, _, transform = variable
+        if variable.has_own_coordinates:
+            continue  # zero is the centre in coordinates of our own
+        given = chosen.get(rv)
+        try:
+            point = support_point(rv) if isinstance(given, str | None) else pt.as_tensor(given)
+            if transform is not None:
+                point = transform.forward(point, *rv.owner.inputs)
+            [start] = Evaluator([traced.tracer(point)], list(values))(*values.values())
+        except (NotImplementedError, UntraceableError):
+            continue
+        if rv in asked and not np.isfinite(start).all():
+            raise ValueError(f"`initvals` puts '{rv.name}' outside its support.")
+        values[free][0] = np.where(np.isfinite(start[0]), start[0], 0)
+    return np.concatenate([np.empty(0), *(values[v.input].ravel() for v in variables)])

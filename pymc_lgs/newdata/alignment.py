@@ -25,21 +25,9 @@ _ADVICE = "Pass a plain array to match by position."
 class Alignment:
     """The arguments `data` and `coords`, as arrays that can be read by position.
 
-    Parameters
-    ----------
-    model : pymc.Model
-        The fitted model.
-    data, coords : mapping or None
-        As the user gave them.
-    observed, latent : collection
-        The dimensions of the responses, and those of the free variables.
-
-    Attributes
-    ----------
-    arrays : dict
-        A copy of the new value of each `pm.Data` variable that has one, in the variable's type.
-    labels : dict of str to pandas.Index
-        `coords`, and the labels that rows bring with them.
+    `arrays` has a copy of each new value, by variable and in its type. `labels` has `coords`, and
+    the labels that rows bring with them. The dimensions in `observed` are those of the responses,
+    and in `latent` those of the free variables.
     """
 
     def __init__(
@@ -71,9 +59,7 @@ class Alignment:
                 self.arrays[data] = self.arrays[data].take(order, axis)
 
     def _read(self, data: Any, value: Any) -> None:
-        dims = [*self._model.named_vars_to_dims.get(data.name, ()), *[None] * data.ndim][
-            : data.ndim
-        ]
+        dims = dims_of(self._model, data)
         value = transposed(value, dims)
         self.arrays[data] = _typed(data, value)
         for axis, dim in enumerate(dims):
@@ -89,21 +75,14 @@ class Alignment:
         """Return the dimension that has just these labels, for an axis without a name."""
         if _is_row_numbers(own) or not own.is_unique:
             return None
-        every = {**self._model.coords, **self.labels}
-        fitting = {
-            dim: as_index(labels)
-            for dim, labels in every.items()
-            if labels is not None and len(labels) == len(own)
-        }
-        fitting = {
-            dim: labels
-            for dim, labels in fitting.items()
-            if kind_of(labels) == kind_of(own) and own.isin(labels).all()
-        }
-        dims = list(fitting)
-        return (
-            dims[0] if dims and all(fitting[dims[0]].equals(x) for x in fitting.values()) else None
-        )
+        fitting = []
+        for dim, labels in {**self._model.coords, **self.labels}.items():
+            if labels is not None and len(labels) == len(own):
+                known = as_index(labels)
+                if kind_of(known) == kind_of(own) and own.isin(known).all():
+                    fitting.append((dim, known))
+        alike = all(known.equals(fitting[0][1]) for _, known in fitting)
+        return fitting[0][0] if fitting and alike else None
 
     def _order(self, data: Any, axis: int, dim: str | None, own: pd.Index) -> Array | None:
         """Return the positions to take along one axis, or None if no dimension's labels say."""
@@ -135,6 +114,12 @@ class Alignment:
                 f"'{dim}' has not. Drop them, or pass the labels that you mean in `coords`."
             )
         return order
+
+
+def dims_of(model: Any, variable: Any) -> list[Any]:
+    """Return the dimension of each axis of a named variable, or None where it has none."""
+    named = model.named_vars_to_dims.get(variable.name, ())
+    return [*named, *[None] * variable.ndim][: variable.ndim]
 
 
 def _is_row_numbers(labels: pd.Index) -> bool:

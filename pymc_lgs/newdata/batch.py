@@ -10,12 +10,11 @@ from pymc_lgs.analysis.partition import partition
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import Node, ordered
+from pymc_lgs.graph.node import ordered
 from pymc_lgs.model.lineage import all_inputs, lineage
-from pymc_lgs.model.traced import Term, TracedModel
+from pymc_lgs.model.traced import Term
 from pymc_lgs.newdata import guards
 from pymc_lgs.newdata.change import Change
-from pymc_lgs.newdata.guards import joined
 from pymc_lgs.newdata.merging import Merged, agree, corner, is_old
 
 DATA_ROLES = ("likelihood", "potential")
@@ -26,21 +25,9 @@ _REFIT = "Fit the model to all the data instead."
 class NewRows:
     """New rows that leave the density of the earlier ones as it was.
 
-    Parameters
-    ----------
-    change : Change
-        Of a model that was traced from a `Snapshot`.
-    forgotten : collection of str
-        The variables whose values the fit no longer holds.
-
-    Attributes
-    ----------
-    traced : TracedModel
-        The model on the merged data.
-    terms : list of Term
-        The batch's part of its density.
-    forgotten : set of str
-        The named variables for which it holds only stand-ins.
+    `change` is of a model that was traced from a `Snapshot`. `traced` is that model on the merged
+    data, and `terms` the batch's part of its density. `forgotten` names the variables that are
+    only stand-ins: as an argument before the batch, and as an attribute after it.
     """
 
     def __init__(self, change: Change, forgotten: Collection[str]) -> None:
@@ -48,7 +35,7 @@ class NewRows:
         for part, whole in change.wholes.items():
             if not change.given.keys().isdisjoint(lineage([model.rvs_to_values[part]])):
                 raise ValueError(f"'{whole.rv.name}' has gaps, so it takes no batch. {_REFIT}")
-        joined(change, partial(self._read, forgotten), reuse=False)
+        guards.joined(change, partial(self._read, forgotten), reuse=False)
 
     def _read(self, forgotten: Collection[str], merged: Merged) -> None:
         self._merged, model = merged, self._old.model
@@ -59,7 +46,9 @@ class NewRows:
             raise NotConjugateError(f"With this batch, {quoted(reasons)} is no longer Gaussian.")
 
         self._padded = self._descendants(merged.padded)
-        on_rows = self._padded | self._descendants(filter(self._has_rows, model.data_vars))
+        rows = {axis for axis in merged.axes.values() if axis.kind == "rows"}
+        with_rows = [data for data in model.data_vars if rows.intersection(merged.axes_of(data))]
+        on_rows = self._padded | self._descendants(with_rows)
         self._require_same_latents(on_rows)
         self.terms = self._new_terms()
         names = {name for name, variable in model.named_vars.items() if variable in on_rows}
@@ -72,7 +61,7 @@ class NewRows:
         except ValueError as error:
             raise guards.MisfitError("The batch does not fit the model", error) from None
         rng, point = np.random.default_rng(0), {}
-        for before, after in zip(inputs_of(self._old), inputs_of(new)):
+        for before, after in zip(self._old.inputs, new.inputs):
             point[after] = rng.standard_normal((1, *after.shape))
             point[before] = point[after][corner((1, *before.shape))]
         self._probe = guards.Probe(merged, point)
@@ -84,9 +73,6 @@ class NewRows:
                 guards.require_same_meaning(merged, variable, new.tracer, self._probe)
             if variable not in model.observed_RVs:
                 self._require_no_summary(variable)
-
-    def _has_rows(self, data: Any) -> bool:
-        return any(axis and axis.kind == "rows" for axis in self._merged.axes_of(data))
 
     def _descendants(self, variables: Any) -> set[Any]:
         """Return what depends on some variables, if only by shape or by being observed as one."""
@@ -185,8 +171,3 @@ class NewRows:
                 raise ValueError(f"'{before.name}' needs data at every step of {axis.name}.")
             for k in along:
                 fresh[(slice(None),) * k + (axis.skipped,)] = False
-
-
-def inputs_of(traced: TracedModel) -> list[Node]:
-    """Return the coordinates of each free variable."""
-    return [variable.input for variable in traced.variables.values()]

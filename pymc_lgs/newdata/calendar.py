@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pymc_lgs.newdata.labels import kind_of
+from pymc_lgs.newdata.labels import conformed, kind_of
 from pymc_lgs.runtime.arrays import Array
 
 _MOST_STEPS = 2 * 10**7
@@ -16,6 +16,8 @@ _MOST_STEPS = 2 * 10**7
 _LEAST_FILL = 1 / 20
 _FEWEST_WEEKS = 3
 _FLOAT_SLACK = 0.02
+# Months differ in length by this factor, with a margin.
+_UNEVEN = 1.2
 _DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 _WORKING_WEEK = (True,) * 5 + (False,) * 2
 
@@ -24,15 +26,7 @@ type Ticks = Callable[[Array], pd.Index]
 
 
 class Calendar(NamedTuple):
-    """A regular sequence of times.
-
-    Attributes
-    ----------
-    ticks : callable
-        Gives the time at each of some steps.
-    steps : ndarray
-        The step of each label that the calendar was found for, from 0.
-    """
+    """A regular sequence of times, with the step of each label that it was found for."""
 
     ticks: Ticks
     steps: Array
@@ -220,3 +214,85 @@ def _half_monthly(first: Any, days: Array, start: int, steps: Array) -> Array:
 
 def _by_frequency(first: pd.Timestamp, frequency: Any, steps: Array) -> pd.Index:
     return pd.date_range(first, periods=steps.max(initial=0) + 1, freq=frequency)[steps]
+
+
+def future_steps(known: pd.Index, new: pd.Index, dim: str, inputs: list[Array]) -> pd.Index | None:
+    """Return every step from the known labels to the last new one, if some are out of turn.
+
+    The result is None where each `new` label is the next step. `inputs` holds what the series reads
+    along `dim`: at the `known` labels, which are one step each, and then at the new ones.
+    """
+    past = as_times(known)
+    if past is None or not len(past) or not _is_ordered(past):
+        return None
+    times = as_times(new)
+    if times is None or kind_of(times) != kind_of(past):
+        raise ValueError(f"The labels of '{dim}' are times such as {known[-1]!r}, not {new[0]!r}.")
+    times = conformed(times, past, f"'{dim}'")
+    moves = np.diff(_numbers(past.append(times)))
+    old, later = moves[: len(past) - 1], moves[len(past) - 1 :]
+    in_order = (np.sign(later) == (np.sign(old[0]) if len(old) else 1)).all()
+    found = calendars(past)
+    regular = bool(found) and not found[0].has_gaps
+    if in_order and any(_gives_lengths(values, moves) for values in inputs):
+        return None
+    if regular:
+        return _on_calendar(found, times, known, new, dim)
+    if in_order and _are_next(found, times, abs(old), abs(later)):
+        return None
+    raise ValueError(
+        f"The model takes one step for each label of '{dim}', and the known ones are unevenly "
+        f"spaced, so the steps to {new[-1]} cannot be counted. List every step after {known[-1]} "
+        "in order, or number the steps."
+    )
+
+
+def _is_ordered(times: pd.Index) -> bool:
+    return times.is_unique and (times.is_monotonic_increasing or times.is_monotonic_decreasing)
+
+
+def _numbers(times: pd.Index) -> Array:
+    return times.to_numpy(float) if kind_of(times) == "numbers" else times.asi8 - times.asi8[0]
+
+
+def _gives_lengths(values: Array, moves: Array) -> bool:
+    """Whether data tells the model how long each step is: as a time, a length or its root."""
+    if values.shape != (len(moves) + 1,) or np.ptp(abs(moves)) < (_UNEVEN - 1) * abs(moves).min():
+        return False
+    with np.errstate(all="ignore"):
+        ratios = [abs(x / moves) for x in (np.diff(values), values[1:], values[1:] ** 2)]
+    return any(0 < ratio.max() < _UNEVEN * ratio.min() for ratio in ratios)
+
+
+def _on_calendar(
+    found: list[Calendar], times: pd.Index, known: pd.Index, new: pd.Index, dim: str
+) -> pd.Index | None:
+    counts = [(calendar, calendar.steps_of(times) - len(known)) for calendar in found]
+    counts = [(calendar, steps) for calendar, steps in counts if (steps >= 0).all()]
+    if not counts:
+        stray = new[found[0].steps_of(times) < len(known)][0]
+        raise ValueError(
+            f"The model takes one step for each label of '{dim}', and {stray} is not a step that "
+            f"follows {known[-1]}. The next one is {found[0].ticks(np.array([len(known)]))[0]}."
+        )
+    calendar, steps = counts[0]
+    if any((other != steps).any() for _, other in counts):
+        raise ValueError(
+            f"The {len(known)} known labels of '{dim}' leave it open how many steps lie before "
+            f"{new[-1]}, such as whether weekends count. Number the steps instead."
+        )
+    if np.array_equal(steps, np.arange(len(steps))):
+        return None
+    return spelt(calendar.ticks(len(known) + np.arange(steps.max() + 1)), steps, new)
+
+
+def _are_next(found: list[Calendar], times: pd.Index, old: Array, later: Array) -> bool:
+    """Whether new times are spaced as the uneven known ones are, as trading days would be."""
+    if not len(old):
+        return True
+    if later.max() > 1.5 * old.max():
+        return False
+    if not found or 2 * np.count_nonzero(np.diff(found[0].steps) == 1) <= len(old):
+        return True
+    moves = np.diff(found[0].steps_of(times), prepend=found[0].length - 1)
+    return bool((moves > 0).all() and 2 * np.count_nonzero(moves == 1) > len(moves))

@@ -15,7 +15,7 @@ from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Shape, ordered
 from pymc_lgs.model.lineage import all_inputs, indices, lineage, operation, unwrapped
 from pymc_lgs.model.traced import TracedModel
-from pymc_lgs.newdata.alignment import Alignment
+from pymc_lgs.newdata.alignment import Alignment, dims_of
 from pymc_lgs.newdata.labels import as_index
 
 type Key = str | tuple[int, int]
@@ -27,10 +27,8 @@ class Change:
 
     Attributes
     ----------
-    given : dict
-        The new value of each `pm.Data` variable that has one.
-    labels : dict of str to pandas.Index
-        The new labels.
+    given, labels : dict
+        The `arrays` and `labels` of `Alignment`.
     keys : dict
         For each named variable, the key of each axis, or None where nothing is known.
     old_lengths, new_lengths : dict
@@ -38,7 +36,7 @@ class Change:
     responses : set
         The data variables that are observed.
     wholes : dict
-        As `rejoined` returns it.
+        The `Whole` for each observed variable that is a part of one.
     imputed : dict
         The distribution behind each Deterministic that joins observed and imputed values.
     graph : list
@@ -54,13 +52,8 @@ class Change:
         self.old_lengths: dict[Key, int] = {
             dim: int(constant(traced.tracer(length))) for dim, length in model.dim_lengths.items()
         }
-        self.keys: dict[Any, list[Key | None]] = {
-            variable: [*model.named_vars_to_dims.get(name, ()), *[None] * variable.ndim][
-                : variable.ndim
-            ]
-            for name, variable in model.named_vars.items()
-        }
-        self.wholes = rejoined(traced)
+        self.keys = {v: dims_of(model, v) for v in model.named_vars.values()}
+        self.wholes = _rejoined(traced)
         self.imputed = {
             w.outline: w.rv for w in self.wholes.values() if w.rv.name == w.outline.name
         }
@@ -248,8 +241,7 @@ def outline_of(model: Any, name: str) -> str | None:
     return mask.name if mask in model.data_vars and mask.dtype == "bool" else None
 
 
-def rejoined(traced: TracedModel) -> dict[Any, Whole]:
-    """Return the whole response for each observed variable that is a part of one."""
+def _rejoined(traced: TracedModel) -> dict[Any, Whole]:
     model, found = traced.model, {}
     for part in model.observed_RVs:
         if (name := outline_of(model, part.name)) is None:

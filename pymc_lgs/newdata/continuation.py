@@ -30,8 +30,8 @@ from pymc_lgs.graph.scan import Loop
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.model.lineage import operation
-from pymc_lgs.problem.parametric import ParametricProblem
-from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
+from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem, block_rows
+from pymc_lgs.problem.parametric_map import CONSTANT, ParametricMap
 from pymc_lgs.runtime import chunks
 from pymc_lgs.runtime.arrays import Array
 
@@ -264,12 +264,7 @@ def _symmetric_blocks(first: Array, cross: Array, last: Array) -> Array:
 class FromDensity:
     """Draws an input from any log density that is quadratic in it, such as that of a walk.
 
-    Attributes
-    ----------
-    fresh : Fresh
-        The input and how to draw it.
-    implied : bool
-        Whether the density is in other unknowns than the input, which rules out drawing it.
+    `fresh` is of no use if the density is `implied`: in other unknowns than the input.
     """
 
     def __init__(self, density: Node, unknown: Node) -> None:
@@ -294,39 +289,25 @@ def _without_constants(problem: ParametricProblem) -> tuple[ParametricProblem, A
 
     That gains twofold on the benchmark's row "`predict`, 50 steps after 10,000".
     """
-    every = np.arange(problem.coefficient_count)
     if any(block.partner or block.residual.products for block in problem.blocks):
-        return problem, every
+        return problem, np.arange(problem.coefficient_count)
     blocks = []
     for block in problem.blocks:
-        entries = block.residual.entries
-        rows = np.unique(entries.row[entries.column != CONSTANT])
-        entries = entries.take(np.isin(entries.row, rows))
-        entries = Entries(
-            np.searchsorted(rows, entries.row), *entries[1:3], entries.coefficient_ids()
-        )
-        weights, ids = (np.broadcast_to(x, block.residual.rows)[rows] for x in block[1:3])
-        if len(rows):
-            blocks.append(
-                block._replace(
-                    residual=ParametricMap(len(rows), entries), weights=weights, coefficient=ids
-                )
-            )
+        (row, column, *_), unknown = block.residual.entries, np.zeros(block.residual.rows, bool)
+        unknown[row[column != CONSTANT]] = True
+        if unknown.any():
+            blocks.append(block_rows(block, unknown))
     linear = problem.remainder.entries.take(problem.remainder.entries.column != CONSTANT)
-    ids = [linear.coefficient_ids(), *(b.residual.entries.coefficient for b in blocks)]
-    used = np.unique(np.concatenate([[0], *ids, *(b.coefficient for b in blocks)]))
+    ids = [linear.coefficient_ids(), *(b.residual.entries.coefficient_ids() for b in blocks)]
+    used = np.unique(np.hstack([0, *ids, *(b.coefficient for b in blocks)]))
 
     def renumbered(form: ParametricMap) -> ParametricMap:
         ids = np.searchsorted(used, form.entries.coefficient_ids())
         return ParametricMap(form.rows, form.entries._replace(coefficient=ids))
 
-    blocks = [
-        b._replace(
-            residual=renumbered(b.residual), coefficient=np.searchsorted(used, b.coefficient)
-        )
-        for b in blocks
-    ]
+    kept = tuple(
+        ParametricBlock(renumbered(residual), weights, np.searchsorted(used, coefficient))
+        for residual, weights, coefficient, _ in blocks
+    )
     remainder = renumbered(ParametricMap(1, linear))
-    return replace(
-        problem, coefficient_count=len(used), blocks=tuple(blocks), remainder=remainder
-    ), used
+    return replace(problem, coefficient_count=len(used), blocks=kept, remainder=remainder), used

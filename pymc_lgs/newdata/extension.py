@@ -31,16 +31,8 @@ class ExtendedModel:
     A free variable keeps its old node, which grows where the variable has new elements. An
     observed variable is drawn anew.
 
-    Parameters
-    ----------
-    merged : Merged
-        The axes.
-    values : mapping
-        The data to read.
-    point : mapping
-        A batch of one value for each free variable's node, at which to compare.
-    noise : bool
-        Whether observed variables are drawn, or stand for their means.
+    `values` is the data to read, and `point` a batch of one for each free variable's node, at which
+    to compare. Without `noise`, observed variables stand for their means.
 
     Attributes
     ----------

@@ -1,26 +1,32 @@
 """How new data joins a fit, and the checks of it that `predict` and `update` share."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pytensor.scalar as ps
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pymc.distributions.transforms import _default_transform
-from pytensor.tensor.basic import Join
-from pytensor.tensor.elemwise import CAReduce
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import ARange, Join
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.subtensor import Subtensor
+from pytensor.xtensor.reduction import XCumReduce
 
 from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
-from pymc_lgs.graph.node import FLOAT, Node
+from pymc_lgs.graph.node import FLOAT, Node, ordered
 from pymc_lgs.graph.trace import Tracer
 from pymc_lgs.model.lineage import all_inputs, indices, kernel_inputs, lineage, operation, unwrapped
+from pymc_lgs.newdata.calendar import future_steps
 from pymc_lgs.newdata.change import Change, Key
 from pymc_lgs.newdata.continuation import Fresh
 from pymc_lgs.newdata.merging import Merged, agree
-from pymc_lgs.newdata.steps import future_steps, time_axes
 from pymc_lgs.runtime.arrays import Array
 
 _UNTOLD = (
@@ -119,6 +125,42 @@ def require_same_meaning(merged: Merged, variable: Any, tracer: Tracer, probe: P
         # Another dimension may have gained as many labels.
         for key in keys & merged.change.keys_along(series, k) or keys if len(keys) > 1 else keys:
             _require_every_step(merged, key, series)
+
+
+def time_axes(variable: Any) -> Iterator[tuple[Any, int]]:
+    """Yield each variable and axis along which the operation that gives this one counts steps."""
+    op, inputs = variable.owner.op, variable.owner.inputs
+    if isinstance(op, RandomWalkRV | AutoRegressiveRV | EulerMaruyamaRV) and variable.ndim:
+        yield variable, variable.ndim - op.ndim_supp
+    elif isinstance(op, CumOp):
+        yield variable, op.axis or 0
+    elif isinstance(op, XCumReduce):
+        yield from ((variable, variable.type.dims.index(dim)) for dim in op.dims)
+    elif isinstance(op, Scan) and op.info.n_mit_sot + op.info.n_sit_sot:
+        yield variable, 0
+    elif isinstance(op, CustomSymbolicDistRV):
+        inner = ordered(op.inner_outputs, all_inputs)
+        if any(v.owner and any(time_axes(v)) for v in inner):
+            yield from ((variable, axis) for axis in range(getattr(variable, "ndim", 0)))
+    elif isinstance(operation(variable), Convolve1d):
+        yield variable, variable.ndim - 1
+    elif isinstance(op, Subtensor):  # a lag, as in `shock[:-1]`
+        cuts = enumerate(op.idx_list)
+        yield from ((inputs[0], k) for k, c in cuts if isinstance(c, slice) and c != slice(None))
+    elif isinstance(op, Elemwise) and variable.dtype.startswith("float"):  # `slope * arange(n)`
+        counters = ordered(inputs, _integer_operands)
+        yield from ((v, 0) for v in counters if isinstance(operation(v), ARange))
+
+
+def _integer_operands(variable: Any) -> Iterable[Any]:
+    arithmetic = variable.owner and isinstance(variable.owner.op, Elemwise | DimShuffle)
+    if not arithmetic or isinstance(operation(variable), ps.EQ):
+        return ()
+    return [
+        v
+        for v in all_inputs(variable)
+        if "float" not in v.dtype or isinstance(operation(v), ARange)
+    ]
 
 
 def _require_every_step(merged: Merged, key: Key, series: Any) -> None:

@@ -1,6 +1,6 @@
 """Old and new data side by side, the old first, so that one model describes both."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -65,12 +65,10 @@ class Axis:
 
 
 class Merged:
-    """The data of a model that holds both the fit and a change to it.
+    """The data of the fit and of a change to it together, with the `axes` that this concerns.
 
     Parameters
     ----------
-    change : Change
-        What is new.
     whole : collection of keys
         Axes whose positions are known to depend on each other. Those of latents always count.
     fixed : collection of keys
@@ -82,8 +80,6 @@ class Merged:
 
     Attributes
     ----------
-    axes : dict of key to Axis
-        The axes that the change concerns.
     values : dict
         The merged data and lengths of dimensions, where they differ from the fit's.
     overwritten : dict
@@ -95,15 +91,9 @@ class Merged:
     """
 
     def __init__(
-        self,
-        change: Change,
-        whole: Collection[Key] = (),
-        fixed: Collection[Key] = (),
-        steps: Mapping[Key, pd.Index] | None = None,
-        reuse: bool = True,
+        self, change: Change, whole: set[Key], fixed: set[Key], steps: dict, reuse: bool
     ) -> None:
-        self.change, model = change, change.traced.model
-        self.steps = dict(steps or {})
+        self.change, self.steps, model = change, dict(steps), change.traced.model
         self._targets = {
             data: change.targets(data)
             for data, value in change.given.items()

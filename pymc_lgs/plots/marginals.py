@@ -1,9 +1,8 @@
 """What the pictures share: one view of a variable, exact or drawn, and figures and axes."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import arviz as az
 import matplotlib.pyplot as plt
@@ -17,12 +16,12 @@ from scipy import stats
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.inference.results import SAMPLE_DIMS
 from pymc_lgs.runtime.arrays import Array
 
 type Curve = tuple[Array, Array]
 type Source = Gaussian | Posterior | xr.DataTree | xr.DataArray
 
-SAMPLE_DIMS = ("chain", "draw")
 DATA_COLOUR = "0.35"
 _BINS = 40
 
@@ -74,69 +73,34 @@ def _bulk(draws: Array) -> tuple[float, float]:
     return (max(least, low - reach), min(most, high + reach)) if reach else (least, most)
 
 
-class Marginals(ABC):
-    """The distributions of one variable's elements, which are numbered in C order.
+class Marginals(NamedTuple):
+    """The distributions of one variable's elements, which are numbered in C order."""
 
-    Attributes
-    ----------
-    mean : xarray.DataArray
-        Carries the variable's name, shape and labels.
-    """
-
-    mean: xr.DataArray
-
-    @abstractmethod
-    def interval(self, prob: float) -> Array:
-        """Return the lower and the upper ends of the central intervals, as two rows."""
-
-    @abstractmethod
-    def density(self, element: int) -> Curve:
-        """Return points along one element's density."""
-
-    @abstractmethod
-    def covariance(self, elements: Sequence[int]) -> Array:
-        """Return the covariance of a few elements."""
+    mean: xr.DataArray  # with the variable's name, shape and labels
+    interval: Callable[[float], Array]  # the lower and the upper ends, as two rows
+    density: Callable[[int], Curve]
+    covariance: Callable[[Sequence[int]], Array]
 
 
-class ExactMarginals(Marginals):
-    """The marginals of a Gaussian."""
-
-    def __init__(self, gaussian: Gaussian, name: str | None) -> None:
-        self.mean = labelled(gaussian.mean, name)
-        self._gaussian = gaussian
-
-    def interval(self, prob: float) -> Array:
-        """Return the lower and the upper ends of the central intervals, as two rows."""
-        reach = np.outer(stats.norm.interval(prob), np.ravel(self._gaussian.sd))
-        return np.ravel(self.mean) + reach
-
-    def density(self, element: int) -> Curve:
-        """Return points along one element's density."""
-        return normal_curve(np.ravel(self.mean)[element], np.ravel(self._gaussian.sd)[element])
-
-    def covariance(self, elements: Sequence[int]) -> Array:
-        """Return the covariance of a few elements."""
-        return self._gaussian.cov[np.ix_(elements, elements)]
+def _exact_marginals(gaussian: Gaussian, name: str | None) -> Marginals:
+    mean, sd = np.ravel(gaussian.mean), np.ravel(gaussian.sd)
+    return Marginals(
+        labelled(gaussian.mean, name),
+        interval=lambda prob: mean + np.outer(stats.norm.interval(prob), sd),
+        density=lambda element: normal_curve(mean[element], sd[element]),
+        covariance=lambda elements: gaussian.cov[np.ix_(elements, elements)],
+    )
 
 
-class DrawnMarginals(Marginals):
-    """The marginals of draws."""
-
-    def __init__(self, draws: xr.DataArray, name: str | None) -> None:
-        self.mean = labelled(draws.mean(SAMPLE_DIMS), name)
-        self._draws = draws.transpose(..., *SAMPLE_DIMS).values.reshape(self.mean.size, -1)
-
-    def interval(self, prob: float) -> Array:
-        """Return the lower and the upper ends of the central intervals, as two rows."""
-        return np.quantile(self._draws, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
-
-    def density(self, element: int) -> Curve:
-        """Return points along one element's density."""
-        return drawn_curve(self._draws[element])
-
-    def covariance(self, elements: Sequence[int]) -> Array:
-        """Return the covariance of a few elements."""
-        return np.cov(self._draws[list(elements)])
+def _drawn_marginals(draws: xr.DataArray, name: str | None) -> Marginals:
+    mean = labelled(draws.mean(SAMPLE_DIMS), name)
+    rows = draws.transpose(..., *SAMPLE_DIMS).values.reshape(mean.size, -1)
+    return Marginals(
+        mean,
+        interval=lambda prob: np.quantile(rows, [(1 - prob) / 2, (1 + prob) / 2], axis=1),
+        density=lambda element: drawn_curve(rows[element]),
+        covariance=lambda elements: np.cov(rows[list(elements)]),
+    )
 
 
 def draws_in(tree: xr.DataTree, group: str = "posterior") -> xr.Dataset:
@@ -154,18 +118,17 @@ def variable_names(source: Source) -> list[str]:
     if isinstance(source, Gaussian | xr.DataArray):
         return [str(labelled(source.mean if isinstance(source, Gaussian) else source).name)]
     if not hasattr(source, "names"):
-        raise TypeError(
-            f"Expected a Gaussian, a Posterior or draws, and got a {type(source).__name__}."
-        )
+        kind = type(source).__name__
+        raise TypeError(f"Expected a Gaussian, a Posterior or draws, and got a {kind}.")
     return list(source.names)
 
 
 def marginals_of(source: Source, name: str | None = None, group: str = "posterior") -> Marginals:
     """Return one variable of a Gaussian, a Posterior, a DataTree or a DataArray of draws."""
     if isinstance(source, Gaussian):
-        return ExactMarginals(source, name)
+        return _exact_marginals(source, name)
     if isinstance(source, xr.DataArray):
-        return DrawnMarginals(source, name)
+        return _drawn_marginals(source, name)
     if name is None:
         name, *others = variable_names(source)
         if others:

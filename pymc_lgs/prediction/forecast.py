@@ -12,9 +12,9 @@ from pymc_lgs.errors import quoted
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, UntraceableError, sources_of
-from pymc_lgs.inference.results import Labels
+from pymc_lgs.inference.results import Labels, names_among
+from pymc_lgs.model.copies import Snapshot
 from pymc_lgs.model.lineage import lineage
-from pymc_lgs.model.snapshot import Snapshot
 from pymc_lgs.newdata.change import Change, require_observations
 from pymc_lgs.newdata.continuation import Fresh, FreshDraws
 from pymc_lgs.newdata.extension import ExtendedModel
@@ -36,36 +36,15 @@ def requested(change: Change, var_names: Sequence[str] | None) -> tuple[list[Any
         return [wholes.get(rv, rv) for rv in model.observed_RVs], list(model.deterministics)
     known = {v.name: v for v in (*model.basic_RVs, *model.deterministics)}
     known |= {v.name: v for v in wholes.values()}
-    names = [var_names] if isinstance(var_names, str) else var_names
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"`var_names` has {quoted(unknown)}, but the model has {quoted(known)}.")
-    return [known[name] for name in names], []
+    return [known[name] for name in names_among(known, var_names)], []
 
 
 class PredictedNodes:
     """The requested variables at the new rows and labels.
 
-    Parameters
-    ----------
-    change : Change
-        The new data.
-    var_names : sequence of str or None
-        As in `predict`.
-    point, noise
-        As in `ExtendedModel`.
-    forgotten : collection of str
-        Variables whose old rows an updated posterior no longer holds.
-
-    Attributes
-    ----------
-    nodes : dict of str to Node
-        The predictions.
-    fresh : list of Fresh
-        The inputs that they need besides the fit's.
-    restated : set of str
-        As in `ExtendedModel`.
-    labels : Labels
-        With the new labels.
+    `nodes` holds them by name, `fresh` lists the inputs that they need besides the fit's, and
+    `labels` has the new labels. `point`, `noise` and `restated` are as in `ExtendedModel`.
+    `forgotten` names the variables whose old rows an updated posterior no longer holds.
     """
 
     def __init__(
@@ -103,9 +82,8 @@ class PredictedNodes:
         }
         coords |= {dim: tuple(labels) for dim, labels in change.labels.items() if dim in coords}
         shown = Snapshot.of(change.traced).changed({}, coords)
-        shown.named_vars_to_dims |= {
-            v.name: change.keys[v] for v in required if _is_whole(change, v)
-        }
+        wholes = {whole.rv for whole in change.wholes.values()}
+        shown.named_vars_to_dims |= {v.name: change.keys[v] for v in required if v in wholes}
         self.labels = Labels(change.traced, shown)
 
     def constants(self) -> dict[str, Array]:
@@ -195,10 +173,6 @@ def require_finite(name: str, values: Array) -> Array:
             "with no negative scale."
         )
     return values
-
-
-def _is_whole(change: Change, variable: Any) -> bool:
-    return any(variable is whole.rv for whole in change.wholes.values())
 
 
 def _axes(extension: ExtendedModel, variable: Any) -> list[Axis | None]:

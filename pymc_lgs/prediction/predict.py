@@ -1,7 +1,8 @@
 """Prediction for new rows, groups, time steps and GP inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,12 @@ from pymc_lgs.analysis.extract.extraction import Extraction
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError
-from pymc_lgs.gaussian import Gaussian
+from pymc_lgs.factors.choose import solve
+from pymc_lgs.gaussian import Gaussian, Layout, NoisyGaussian, SolvedGaussian
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.evaluate import Evaluator
-from pymc_lgs.graph.node import ordered
+from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.exact import posterior
 from pymc_lgs.inference.marginalize import fitted_split, hyperparameter_draws, recovered
@@ -34,8 +36,11 @@ from pymc_lgs.model.lineage import all_inputs
 from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.prediction.forecast import PredictedNodes, requested, require_finite
-from pymc_lgs.prediction.noise import Predictions, isolated_columns
-from pymc_lgs.runtime.arrays import Seed
+from pymc_lgs.problem.fixed import AffineMap, Block
+from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.parametric import forms_of
+from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public
 
 
@@ -147,11 +152,8 @@ def predictive(
     fit = model if isinstance(model, Posterior) else posterior(model)
     with fit.opened() as (split, forgotten):
         checksums, traced, rng = fit._checksums, split.traced, np.random.default_rng(0)
-        inputs = [variable.input for variable in traced.variables.values()]
-        values = [variable.value for variable in traced.variables.values()]
-        point = Evaluator(values, inputs)(
-            *(rng.standard_normal((1, *node.shape)) for node in inputs)
-        )
+        inputs, values = traced.inputs, [variable.value for variable in traced.variables.values()]
+        point = Evaluator(values, inputs)(*(rng.standard_normal((1, *x.shape)) for x in inputs))
         change = Change(traced, data, coords)
         forecast = PredictedNodes(change, var_names, dict(zip(values, point)), noise, forgotten)
 
@@ -172,13 +174,13 @@ def predictive(
         extraction = Extraction(terms, inputs, list(nodes.values()))
         forms = {name: extraction.form(node) for name, node in nodes.items()}
         normals = [fresh.input for fresh in forecast.fresh if not fresh.needs]
-        isolated = isolated_columns(extraction, normals)
+        isolated = _isolated_columns(extraction, normals)
 
-    predictions = Predictions(extraction, isolated)
+    gaussian = _solved_apart(extraction, isolated)
     gaussians: dict[str, Gaussian] = {}
     for name, form in forms.items():
         layout = forecast.labels.layout(name, nodes[name].shape)
-        gaussians[name] = predictions.gaussian(form, layout)._checking(checksums)
+        gaussians[name] = gaussian(form, layout)._checking(checksums)
         require_finite(name, gaussians[name].mean.to_numpy())
     return gaussians
 
@@ -226,9 +228,8 @@ def _completed(
     rng: np.random.Generator,
 ) -> xr.DataTree:
     """Check that draws are of this fit, and add the Gaussian variables if they lack any."""
-    require_same_fit(
-        idata, traced, "Leave the model with the data of the fit, and pass the new data in `data`."
-    )
+    advice = "Leave the model with the data of the fit, and pass the new data in `data`."
+    require_same_fit(idata, traced, advice)
     complete, sampled = all(name in idata["posterior"] for name in names), is_sampled(idata)
     if complete and not sampled:
         return idata
@@ -239,3 +240,74 @@ def _completed(
             redraw = partial(recovered, split=split, names=split.gaussian)
             require_same_latents(idata, split, partial(redraw, rng=np.random.default_rng(0)))
     return idata if complete else recovered(idata, split, names, rng)
+
+
+def _isolated_columns(extraction: Extraction, normals: Sequence[Node]) -> Array:
+    """Mark the unknowns that are elements of standard `normals` and that no other density reads."""
+    problem = extraction.problem
+    forms = [problem.remainder, *(form for block in problem.blocks for form in forms_of(block))]
+    uses = np.sum([_uses(form, problem.size) for form in forms], axis=0)
+    isolated = np.zeros(problem.size + 1, bool)
+    for normal in normals:
+        form = extraction.form(normal)
+        _, column, value, _ = form.entries
+        if len(column) == normal.size and not form.products and (value == 1).all():
+            isolated[column] = uses[column] == 1
+    return isolated[:-1]
+
+
+def _solved_apart(
+    extraction: Extraction, isolated: Array
+) -> Callable[[ParametricMap, Layout], Gaussian]:
+    """Solve without the `isolated` unknowns, and return what gives the distribution of a form.
+
+    They are the noise of new observations. In the problem they would multiply its size, and each
+    prediction's variance would take a solve. Keeping them out gains over a hundredfold on the
+    benchmark's row "`predictive`, 500,000 rows".
+    """
+    ones, kept = np.ones(len(extraction.table)), np.flatnonzero(~isolated)
+    problem = extraction.problem.at(ones)
+
+    def over_kept(affine: AffineMap) -> AffineMap:
+        return affine._replace(matrix=affine.matrix.columns(kept)) if isolated.any() else affine
+
+    blocks = (Block(over_kept(r), weights, p and over_kept(p)) for r, weights, p in problem.blocks)
+    smaller = replace(
+        problem,
+        size=len(kept),
+        blocks=tuple(b for b in blocks if b.partner or b.residual.matrix.parts),
+        name_columns=lambda positions: problem.name_columns(kept[positions]),
+        linear=None if problem.linear is None else problem.linear[kept],
+    )
+    solution = solve(smaller)
+
+    def gaussian(form: ParametricMap, layout: Layout) -> Gaussian:
+        view = form.at(ones, len(isolated))
+        signal = SolvedGaussian(solution, over_kept(view), layout)
+        loadings = view.matrix.columns(np.flatnonzero(isolated))
+        return NoisyGaussian(signal, _Noise(loadings)) if loadings.parts else signal
+
+    return gaussian
+
+
+class _Noise(Gaussian):
+    """A matrix times standard normals."""
+
+    def __init__(self, loadings: LinearMap) -> None:
+        super().__init__(np.zeros(loadings.shape[0]))
+        self._matrix = loadings.toarray() if loadings.split()[0] else loadings.tocsr()
+
+    def _variances(self) -> Array:
+        return (self._matrix * self._matrix).sum(axis=1)
+
+    def _covariance(self) -> Array:
+        product = self._matrix @ self._matrix.T
+        return product if isinstance(product, np.ndarray) else product.toarray()
+
+    def _deviations(self, count: int, rng: np.random.Generator) -> Array:
+        return (self._matrix @ rng.standard_normal((self._matrix.shape[1], count))).T
+
+
+def _uses(form: ParametricMap, size: int) -> Array:
+    own = np.bincount(form.entries.column % (size + 1), minlength=size + 1)
+    return sum((_uses(product.inner, size) for product in form.products), own)

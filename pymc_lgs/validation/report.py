@@ -20,8 +20,7 @@ from pymc_lgs.plots.marginals import (
     normal_curve,
 )
 from pymc_lgs.runtime.process import public
-from pymc_lgs.validation.comparisons import by_element
-from pymc_lgs.validation.sides import Sides
+from pymc_lgs.validation.comparisons import Sides, by_element
 
 _ROWS_SHOWN = 5
 _POWER = 0.95
@@ -78,9 +77,8 @@ class Validation:
         mean, square = (self.threshold + stats.norm.ppf(_POWER)) * np.sqrt(np.max(noise, 0)[:2])
         # A squared normal score has variance 2, and the test scales by the larger side's.
         variance_ratio = 1 - np.sqrt(2) * square
-        return Resolution(
-            float(mean), float(variance_ratio**-0.5 - 1 if variance_ratio > 0 else np.inf)
-        )
+        sd = variance_ratio**-0.5 - 1 if variance_ratio > 0 else np.inf
+        return Resolution(float(mean), float(sd))
 
     def plot(self, var_names: str | Sequence[str] | None = None, *, max_panels: int = 8) -> Figure:
         """Draw the posterior's densities over histograms of the MCMC draws.
@@ -112,9 +110,8 @@ class Validation:
             if largest[element] > self.threshold:
                 ax.title.set_color("firebrick")
         which = f"the {shown.size} most different of {wanted.size:,} elements"
-        figure.suptitle(
-            self._headline + (f" ({which})" if shown.size < wanted.size else ""), wrap=True
-        )
+        title = f"{self._headline} ({which})" if shown.size < wanted.size else self._headline
+        figure.suptitle(title, wrap=True)
         add_shared_legend(figure)
         return figure
 
@@ -141,11 +138,8 @@ class Validation:
     def __repr__(self) -> str:
         lines = [self._headline, *self._sentences()]
         if not self.table.empty:
-            lines += [
-                "",
-                "Largest differences:",
-                self._largest_differences().to_string(index=False),
-            ]
+            rows = self._largest_differences().to_string(index=False)
+            lines += ["", "Largest differences:", rows]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

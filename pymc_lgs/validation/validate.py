@@ -5,7 +5,6 @@ from typing import Any
 
 import arviz as az
 import numpy as np
-import pandas as pd
 import pymc as pm
 import xarray as xr
 from scipy import stats
@@ -21,14 +20,8 @@ from pymc_lgs.model.traced import BambiModel, PyMCModel
 from pymc_lgs.plots.marginals import draws_in, variable_names
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public, warn
-from pymc_lgs.validation.comparisons import (
-    by_element,
-    compare_dependence,
-    compare_elements,
-    on_normal_scale,
-)
+from pymc_lgs.validation.comparisons import CannotJudgeError, by_element, compare_sides, line_up
 from pymc_lgs.validation.report import Validation
-from pymc_lgs.validation.sides import CannotJudgeError, line_up
 
 DRAWS = 2500
 CHAINS = 4
@@ -182,11 +175,7 @@ def _run_nuts(
         )
     if unknown := [name for name in names if name not in model.named_vars]:
         raise ValueError(f"`var_names` has variables that the model lacks: {quoted(unknown)}.")
-    defaults: dict[str, Any] = {
-        "draws": DRAWS,
-        "chains": CHAINS,
-        "compute_convergence_checks": False,
-    }
+    defaults: dict = {"draws": DRAWS, "chains": CHAINS, "compute_convergence_checks": False}
     if not {"nuts", "step"} & settings.keys():
         defaults["target_accept"] = TARGET_ACCEPT
     # Deterministics that are not compared can be far larger than the model's free variables.
@@ -205,9 +194,7 @@ def judge(
         sides = line_up(posterior, idata, names, rng)
     except CannotJudgeError as obstacle:
         return Validation("inconclusive", str(obstacle), idata)
-    scores = on_normal_scale(sides)
-    table = pd.concat([compare_elements(sides, scores), *compare_dependence(scores, rng)])
-    table = table.set_index(["element", "statistic"])
+    table = compare_sides(sides, rng)
     threshold = float(stats.norm.isf(_NOMINAL_FALSE_ALARMS / 2 / len(table)))
     table["differs"] = ~(table["z"].abs() <= threshold)
     differing = int(table["differs"].sum())

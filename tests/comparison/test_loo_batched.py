@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pymc_lgs.comparison.observations import ObservedData
-from pymc_lgs.comparison.scoring import AtDraws, Scorer
+from pymc_lgs.comparison.scoring import Scorer
 from tests.systems.oracles import assert_close
 
 RNG = np.random.default_rng(0)
@@ -64,8 +64,7 @@ def scores_of(build):
     with pm.Model() as model:
         covariance = build(pm.HalfNormal("s", shape=12))
     observations = ObservedData(model, [rv.name for rv in model.observed_RVs])
-    [scales] = observations.split.hyperparameters
-    return AtDraws(Scorer(observations, None), {scales.value: SCALES}), covariance
+    return Scorer(observations, None), covariance
 
 
 @pytest.mark.parametrize(
@@ -81,15 +80,15 @@ def scores_of(build):
     ],
 )
 def test_independent_points(build):
-    scores_at, covariance = scores_of(build)
-    scores = scores_at.batched(np.inf)(np.arange(DRAWS))
+    scorer, covariance = scores_of(build)
+    scores = scorer.batched(SCALES, np.inf)(np.arange(DRAWS))
     for k, scales in enumerate(SCALES):
         precision = np.linalg.inv(covariance(scales))
         root = np.sqrt(precision.diagonal())
         z = precision @ Y / root
         assert_close(scores[0, :, k], stats.norm.logpdf(z) + np.log(root))
         assert_close(scores[2, :, k], z)
-        assert_close(scores[1, :, k], scores_at(k)[1])
+        assert_close(scores[1, :, k], scorer.at(scales)[1])
 
 
 @pytest.mark.parametrize(
@@ -102,5 +101,5 @@ def test_independent_points(build):
     ],
 )
 def test_points_that_depend_on_each_other_are_solved_one_by_one(likelihood):
-    scores_at, _ = scores_of(lambda s: likelihood(pm.Normal("mu"), s))
-    assert scores_at.batched(np.inf) is None
+    scorer, _ = scores_of(lambda s: likelihood(pm.Normal("mu"), s))
+    assert scorer.batched(SCALES, np.inf) is None

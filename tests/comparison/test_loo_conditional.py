@@ -139,7 +139,7 @@ def test_an_influential_point_is_refitted():
 
 
 def test_a_fold_that_cannot_be_refitted_leaves_the_error_unknown(monkeypatch):
-    monkeypatch.setattr("pymc_lgs.comparison.refitting._MOST_REFITS", 0)
+    monkeypatch.setattr("pymc_lgs.comparison.loo._MOST_REFITS", 0)
     with pm.Model(), pytest.warns(UserWarning, match="Pareto k"):
         pm.Normal("y", pm.Normal("mu"), pm.HalfCauchy("sigma", 1), observed=np.append(Y, 40))
         result = lgs.loo()
