@@ -1,42 +1,32 @@
 """A model as a Gaussian problem in its latents, given its remaining variables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 import pytensor.scalar as ps
 
 from pymc_lgs.analysis.extract.extraction import Extraction
-from pymc_lgs.analysis.support import (
-    at_fixed_latents,
-    excluded,
-    has_fragile_branch,
-    is_finite,
-    not_finite,
-    silenced,
-)
+from pymc_lgs.analysis.support import excluded, has_fragile_branch, is_finite, not_finite
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import parents
 from pymc_lgs.graph.elementwise import elementwise
 from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
 from pymc_lgs.graph.scan import Loop
+from pymc_lgs.graph.vectorize import vectorize
 from pymc_lgs.model.traced import Term, TracedModel, starting_point
 from pymc_lgs.problem.parametric_map import ParametricMap
 from pymc_lgs.runtime.arrays import Array
 
 _VERIFY_BELOW = 50_000
-
 _TURN = 2 * np.pi
 
 
 class Periods:
     """Any period serves, but one that ends inside a mode cuts that mode in two.
 
-    Parameters
-    ----------
-    angles : ndarray
-        Which coordinates of a point are angles. Each begins with the period from -pi to pi.
+    `angles` marks the coordinates that are angles. Each begins with the period from -pi to pi.
     """
 
     def __init__(self, angles: Array) -> None:
@@ -65,29 +55,17 @@ class SplitModel:
     """The split of a log density into a Gaussian problem and a function of the hyperparameters.
 
     ``theta`` is the unconstrained coordinates of the remaining variables, end to end. Methods take
-    a batch of them, one in each row.
-
-    Parameters
-    ----------
-    traced : TracedModel
-        The model.
-    gaussian : sequence of str
-        The variables in which its density is quadratic.
-    terms : sequence of Term, optional
-        A part of the density to use in place of the whole.
-    outputs, imply, join_starts
-        As in `Extraction`.
+    a batch of them, one in each row. `gaussian` names the variables in which the density is
+    quadratic, `terms` is a part of it to use in place of the whole, and the rest is `Extraction`'s.
 
     Attributes
     ----------
     latents, hyperparameters : list of Variable
         The Gaussian variables and the others.
-    problem : Family
+    problem : ParametricProblem
         The terms that involve a latent.
     rest : Node
         The sum of the other terms; minus infinity where a check on any term fails.
-    evaluation : Evaluator
-        What `evaluate` runs.
     """
 
     def __init__(
@@ -119,8 +97,9 @@ class SplitModel:
 
         self._below = ordered(self._quadratic, lambda n: parents(n) if n.sources else ())
         self.conditions = self._conditions()
-        if self._fragile:
-            self.coefficient_nodes = [silenced(node) for node in self.coefficient_nodes]
+        if self._fragile:  # only a branch not taken can make a coefficient infinite or NaN
+            nodes = self.coefficient_nodes
+            self.coefficient_nodes = [ops.combine(ps.switch, is_finite(n), n, 0.0) for n in nodes]
         others = [ops.reduced(t.node) for t in self.terms if not t.node.sources & self.latent_bits]
         # Off one variable's support the density is zero, even if other terms are then NaN.
         supported = [ops.compare(ps.neq, node, -np.inf) for node in others if node.sources]
@@ -139,11 +118,13 @@ class SplitModel:
 
     @cached_property
     def _fragile(self) -> dict[Node, Node]:
-        """The terms with a branch that can fail, and each of them at fixed latents."""
+        """The terms with a branch that can fail, and each of them at arbitrary nonzero latents."""
         if not any(n.operation == "switch" and n.inputs[0].sources for n in self._below):
             return {}
         terms = [n for n in self._quadratic if has_fragile_branch(n, self.latent_bits)]
-        return dict(zip(terms, at_fixed_latents(terms, [v.input for v in self.latents])))
+        latents = [variable.input for variable in self.latents]
+        values = {n: literal(np.cos(np.arange(n.size) + 1.0).reshape(1, *n.shape)) for n in latents}
+        return dict(zip(terms, vectorize(terms, values, 1)))
 
     @cached_property
     def start(self) -> Array:
@@ -166,6 +147,12 @@ class SplitModel:
     def plan(self, outputs: Sequence[Node]) -> Evaluator:
         """Return a plan from what `unpack` returns to nodes that are free of latents."""
         return Evaluator(outputs, [v.input for v in self.hyperparameters])
+
+    def at_zero_latents(self, outputs: Sequence[Node]) -> Callable[[Array], list[Array]]:
+        """Return a function from ``theta`` to a batch for each node, with the latents at zero."""
+        plan = Evaluator(outputs, [v.input for v in (*self.hyperparameters, *self.latents)])
+        zeros = [np.broadcast_to(0.0, (1, *v.input.shape)) for v in self.latents]
+        return lambda theta: plan(*self.unpack(theta), *zeros)
 
     def unpack(self, theta: Array) -> list[Array]:
         """Return a batch for each hyperparameter's input."""
@@ -219,13 +206,11 @@ class SplitModel:
 
     def latent_values(self, table: Array, z: Array) -> dict[Node, Array]:
         """Return a batch for each node of `recovered`, given a few rows of `table` and `z`."""
-        forms, size = self.recovered, self.problem.size
-        return {
-            node: np.reshape(
-                [form.at(c, size)(row) for c, row in zip(table, z)], (len(z), *node.shape)
-            )
-            for node, form in forms.items()
-        }
+        values = {}
+        for node, form in self.recovered.items():
+            rows = [form.at(c, self.problem.size)(row) for c, row in zip(table, z)]
+            values[node] = np.reshape(rows, (len(z), *node.shape))
+        return values
 
     def table(self, theta: Array) -> Array:
         """Return all coefficients: the problem's, and those that other forms have added."""

@@ -21,7 +21,6 @@ from pymc_lgs.graph.degree import parents
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, literal, ordered
-from pymc_lgs.graph.vectorize import vectorize
 from pymc_lgs.model.traced import Term, TracedModel
 
 type Claim = tuple[Node, float]
@@ -69,15 +68,11 @@ def _exact(outputs: Sequence[Node]) -> set[Node]:
     """Return the nodes that only count: they vary with discrete variables, and cannot saturate."""
     exact: set[Node] = set()
     for node in ordered(outputs, lambda n: n.inputs if n.sources else ()):
-        if not node.sources or (exact.issuperset(node.inputs) and _keeps_integers(node)):
+        copies = isinstance(node.op, _COPIES)
+        keeps_integers = copies or node.dtype != FLOAT or node.operation in _EXACT_ON_INTEGERS
+        if not node.sources or (keeps_integers and exact.issuperset(node.inputs)):
             exact.add(node)
     return exact
-
-
-def _keeps_integers(node: Node) -> bool:
-    return (
-        node.dtype != FLOAT or isinstance(node.op, _COPIES) or node.operation in _EXACT_ON_INTEGERS
-    )
 
 
 def _rule(exact: set[Node], node: Node, value: float) -> Rule:
@@ -195,9 +190,8 @@ def has_fragile_branch(term: Node, latents: int) -> bool:
 
 
 def _values_read(node: Node) -> Sequence[Node]:
-    if not node.sources or isinstance(node.op, ops.Label) or node.dtype != FLOAT:
-        return ()
-    return node.inputs
+    computed = node.sources and node.dtype == FLOAT and not isinstance(node.op, ops.Label)
+    return node.inputs if computed else ()
 
 
 def _can_fail(node: Node) -> bool:
@@ -210,20 +204,9 @@ def _can_fail(node: Node) -> bool:
     return not (node.operation in _ALWAYS_DEFINED or isinstance(node.op, _REARRANGING))
 
 
-def at_fixed_latents(terms: Sequence[Node], latents: Sequence[Node]) -> list[Node]:
-    """Return the terms at arbitrary values of the latents, none of which is zero."""
-    values = {n: literal(np.cos(np.arange(n.size) + 1.0).reshape(1, *n.shape)) for n in latents}
-    return vectorize(terms, values, 1)
-
-
 def is_finite(node: Node) -> Node:
     """Return which elements are finite."""
     return ops.compare(ps.lt, ops.combine(ps.abs, node), np.inf)
-
-
-def silenced(coefficient: Node) -> Node:
-    """Return zero where a coefficient is not finite, as only a branch not taken can make it."""
-    return ops.combine(ps.switch, is_finite(coefficient), coefficient, 0.0)
 
 
 def not_finite(traced: TracedModel, terms: Sequence[Term], latents: int) -> ValueError | None:
@@ -245,19 +228,16 @@ def _cause(traced: TracedModel, term: Node, latents: list[Node]) -> str | None:
         if np.isfinite(problem.log_density(np.ones(problem.size))):
             return None
     names = {traced.tracer(data): f"the data '{data.name}'" for data in traced.model.data_vars}
-    for node in _bad_constants(term):
+    for node in ordered([term], parents):
+        if node.sources or node.dtype != FLOAT or not isinstance(node.op, Cholesky | None):
+            continue
+        value = constant(node)
+        if np.isfinite(value.data if issparse(value) else value).all():
+            continue
         if isinstance(node.op, Cholesky):
             return "its covariance is not positive semi-definite"
-        if node.op is None and (node.size > 1 or node in names or np.isnan(node.value)):
+        if node.size > 1 or node in names or np.isnan(node.value):
             return f"{names.get(node, 'its data or a covariate')} holds NaN or infinite values"
     return (
         "its log density is not finite; check that the data is in its support and no scale is zero"
     )
-
-
-def _bad_constants(term: Node) -> list[Node]:
-    nodes = [n for n in ordered([term], parents) if not n.sources and n.dtype == FLOAT]
-    values = [(n, constant(n)) for n in nodes if n.op is None or isinstance(n.op, Cholesky)]
-    return [
-        n for n, value in values if not np.isfinite(value.data if issparse(value) else value).all()
-    ]

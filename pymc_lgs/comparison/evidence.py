@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.partition import examine
+from pymc_lgs.analysis.priors import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.comparison.observations import observed_values
 from pymc_lgs.errors import NotConjugateError, SamplerFailed, UnidentifiedError, quoted

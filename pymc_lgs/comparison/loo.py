@@ -21,8 +21,13 @@ from pymc_lgs.inference import bambi
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.marginal_target import MarginalTarget
-from pymc_lgs.inference.marginalize import fitted_split, hyperparameter_draws
-from pymc_lgs.inference.provenance import evenly, require_posterior, require_same_fit
+from pymc_lgs.inference.provenance import (
+    evenly,
+    fitted_split,
+    hyperparameter_draws,
+    require_posterior,
+    require_same_fit,
+)
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.inference.sample import sample
 from pymc_lgs.model.traced import (

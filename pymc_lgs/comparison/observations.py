@@ -10,8 +10,7 @@ from pymc.distributions.multivariate import ICARRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.tensor.random.basic import LogNormalRV, normal
 
-from pymc_lgs.analysis.partition import partition
-from pymc_lgs.analysis.predictive import predictive_names, without
+from pymc_lgs.analysis.partition import partition, predictive_names, without
 from pymc_lgs.analysis.priors import distribution_name
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import NotConjugateError, quoted

@@ -114,10 +114,5 @@ def _row(rv: Any, job: Job) -> tuple[str, ...]:
         role, reason = "remaining", found.reasons[rv.name]
     elif rv.name in found.gaussian:
         role, reason = "Gaussian", ""
-    return (
-        rv.name,
-        distribution_name(rv),
-        " × ".join("?" if n is None else str(n) for n in shape) or "scalar",
-        role,
-        reason,
-    )
+    lengths = " × ".join("?" if n is None else str(n) for n in shape)
+    return rv.name, distribution_name(rv), lengths or "scalar", role, reason

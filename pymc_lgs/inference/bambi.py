@@ -52,22 +52,13 @@ def fit(
     if method is not None:
         settings["nuts_sampler"] = method.lower()
     settings.setdefault("n_init", 50_000)  # Bambi's default is not PyMC's
-    settings["nuts"] = (settings.pop("nuts_sampler_kwargs", None) or {}) | (
-        settings.get("nuts") or {}
-    )
+    older = settings.pop("nuts_sampler_kwargs", None) or {}
+    settings["nuts"] = older | (settings.get("nuts") or {})
+    omit_offsets = settings.pop("omit_offsets", True)
+    include_response_params = settings.pop("include_response_params", False)
     if (deprecated := settings.pop("include_mean", None)) is not None:
-        settings["include_response_params"] = deprecated
-    return _sampled(sampler, model, var_names, **settings)
+        include_response_params = deprecated
 
-
-def _sampled(
-    sampler: Callable[..., xr.DataTree],
-    model: Any,
-    var_names: Sequence[str] | None,
-    omit_offsets: bool = True,
-    include_response_params: bool = False,
-    **settings: Any,
-) -> xr.DataTree:
     inner = pymc_model(model)
     per_row = {d.name for d in inner.deterministics} & set(model.family.likelihood.params)
     names = reported(inner, var_names)

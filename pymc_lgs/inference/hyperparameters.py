@@ -1,10 +1,11 @@
-"""The two samplers of the marginal density, with what each reports to the user."""
+"""The two samplers of the marginal density: whether they beat NUTS, and what they report."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from math import ceil
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,38 +13,44 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.theme import Theme
 
-from pymc_lgs.analysis.split import SplitModel
+from pymc_lgs.analysis.split import SplitModel, side_by_side, total, unpacked
 from pymc_lgs.errors import SamplerFailed
+from pymc_lgs.graph.evaluate import Evaluator
+from pymc_lgs.graph.gradient import gradients
+from pymc_lgs.graph.linalg import MatMul, Solve
+from pymc_lgs.graph.node import Node, UntraceableError, literal, varying
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal, MarginalGradient
 from pymc_lgs.inference.marginal_target import MarginalTarget
-from pymc_lgs.inference.nuts_cost import nuts_is_faster
+from pymc_lgs.inference.options import starts_of
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.traced import starting_point
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.process import warn
 from pymc_lgs.samplers.hmc import hamiltonian
-from pymc_lgs.samplers.hmc.clusters import find_clusters
+from pymc_lgs.samplers.hmc.clusters import Clusters, find_clusters
+from pymc_lgs.samplers.hmc.warmup import warm_up
 from pymc_lgs.samplers.independence import sampler as independence
-from pymc_lgs.samplers.target import Mode
+from pymc_lgs.samplers.target import Mode, Target
 
 _LONGEST_AUTOCORRELATION = 12
 _MOST_DIVERGENT = 0.003
 _LEAST_DOUBT = 0.05  # in the log of the mass
 _QUIET_SECONDS = 1.5
 
+_SMALL_MATRIX = 24
+_PILOT_WALKERS, _PILOT_ITERATIONS = 4, 40
+_HARMLESS_INFLATION = 7.0  # what chance gives the largest of many estimates
+_SEPARATE_MODES = 300.0
+_FEWEST_FOR_A_MEDIAN = 20
+_USUAL_SLOWDOWN, _WORST_SLOWDOWN = 15.0, 60.0
+
 type Report = Callable[[float], None]
 """Takes the fraction of a stage that is done."""
 
-
-class _LabelledChains(NamedTuple):
-    """Chains of ``theta``, their sample statistics, and attributes for the posterior."""
-
-    theta: Array
-    stats: dict[str, Array]
-    attrs: dict[str, Any]
-    doubt: float
-    """How much log mass may lie in modes that were missed."""
+type Drawn = tuple[Array, dict[str, Array], dict[str, Any], float]
+"""Chains of ``theta``, statistics, attributes, and the log mass that missed modes may hold."""
 
 
 class Samplers:
@@ -65,7 +72,6 @@ class Samplers:
 
     @cached_property
     def _gradient(self) -> MarginalGradient:
-        """The marginal density with its gradient. Raises `UntraceableError` if it has none."""
         return MarginalGradient(self._marginal)
 
     def independence_seconds(self) -> float:
@@ -77,9 +83,28 @@ class Samplers:
         return hamiltonian.seconds(self._gradient.cost, self._draws, self._chains)
 
     def nuts_is_faster(self, seconds: float) -> bool:
-        """Say whether `pm.sample` should beat a sampler that takes `seconds`."""
-        with self._marginal.threads():
-            return nuts_is_faster(self._marginal, self._in_all(seconds), self._rng, self._settings)
+        """Say whether `pm.sample` should give effective draws sooner than a sampler of `seconds`.
+
+        Integrating can cost the cube of the block's size where one gradient of the original costs
+        its square. That pays only if the original is hard for NUTS.
+        """
+        marginal, split = self._marginal, self._marginal.split
+        # PyMC is slow with discrete variables, and with the scales that strain our arithmetic.
+        if split.discrete.any() or marginal.integrator.ill_conditioned:
+            return False
+        size = len(split.start) + split.problem.size
+        steps = max(costs.NUTS_FEWEST_STEPS, costs.NUTS_STEPS * size**0.25)
+        rounds = ceil(self._chains / costs.NUTS_PARALLEL_CHAINS) * (costs.NUTS_TUNING + self._draws)
+        arithmetic = sum(map(_node_seconds, varying(term.node for term in split.terms)))
+        at_best = costs.NUTS_SETUP + rounds * steps * (costs.NUTS_GRADIENT + arithmetic)
+        handicap = costs.NUTS_WORTH * self._in_all(seconds) / at_best
+        if not 1 < handicap < _WORST_SLOWDOWN or not split.latents:
+            return handicap > 1
+        try:
+            with marginal.threads():
+                return not 2 * (_inflation(marginal, self._rng) - _HARMLESS_INFLATION) > handicap
+        except (SamplerFailed, UntraceableError):
+            return handicap > _USUAL_SLOWDOWN
 
     def by_independence(self) -> xr.DataTree:
         """Draw by independent proposals, or raise `SamplerFailed`."""
@@ -95,9 +120,7 @@ class Samplers:
         each = self._marginal.integrator.draw_cost if len(self._recorder.wanted) else 0.0
         return seconds + each * self._count
 
-    def _completed(
-        self, sampler: Callable[[float, Report], _LabelledChains], seconds: float
-    ) -> xr.DataTree:
+    def _completed(self, sampler: Callable[[float, Report], Drawn], seconds: float) -> xr.DataTree:
         """Draw the hyperparameters with `sampler`, and then the latents."""
         began, marginal, split = time.perf_counter(), self._marginal, self._marginal.split
         chains, draws, count, settings = self._chains, self._draws, self._count, self._settings
@@ -129,30 +152,21 @@ class Samplers:
             **attrs,
         )
 
-    def _independent(self, seconds: float, progress: Report) -> _LabelledChains:
-        rng = self._rng
+    def _independent(self, seconds: float, progress: Report) -> Drawn:
+        rng, draws, chains = self._rng, self._draws, self._chains
         found = self._target.modes(rng, seconds, list(np.unique(self._initvals(), axis=0)))
-        self._modes = found.modes
-        run = self._target.run(
-            lambda target: independence.sample(
-                target, found.modes, self._draws, self._chains, rng, progress
-            ),
-            found,
-            self._count,
-        )
-        stats = {
-            "lp": run.log_density,
-            "accepted": run.accepted,
-            "diverging": np.zeros_like(run.accepted),
-        }
-        attrs = {
-            "interpolation_error": run.interpolation_error or 0.0,
-            "tuning_steps": 0,
-            "modes": len(found.modes),
-        }
-        return _LabelledChains(run.theta, stats, attrs, found.doubt(run.log_integral))
+        self._modes = modes = found.modes
 
-    def _hamiltonian(self, allowed: float, seconds: float, progress: Report) -> _LabelledChains:
+        def job(target: Target) -> independence.Chains:
+            return independence.sample(target, modes, draws, chains, rng, progress)
+
+        run = self._target.run(job, found, self._count)
+        diverging, error = np.zeros_like(run.accepted), run.interpolation_error or 0.0
+        stats = {"lp": run.log_density, "accepted": run.accepted, "diverging": diverging}
+        attrs = {"interpolation_error": error, "tuning_steps": 0, "modes": len(modes)}
+        return run.theta, stats, attrs, found.doubt(run.log_integral)
+
+    def _hamiltonian(self, allowed: float, seconds: float, progress: Report) -> Drawn:
         rng, target = self._rng, self._target
         count = hamiltonian.walker_count(self._gradient.cost, self._draws, self._chains)
         starts = self._initvals()
@@ -161,16 +175,14 @@ class Samplers:
         jitter = float(init == "auto" or "jitter" in init)
         gradient = target.watched(self._gradient)
         warmup = target.warmed_up(gradient, starts.repeat(count // len(starts), 0), rng, jitter)
-        clusters = target.searched(
-            lambda density: find_clusters(
-                density, gradient, warmup.history, rng, seconds, self._modes
-            ),
-            lambda clusters: not self._marginal.integrator.ill_conditioned,
-        )
-        target_accept = self._settings.get("target_accept") or 0.8
-        run = hamiltonian.Sampler(gradient, warmup, clusters, rng, target_accept).sample(
-            self._draws, self._chains, progress
-        )
+
+        def search(density: Target) -> Clusters:
+            return find_clusters(density, gradient, warmup.history, rng, seconds, self._modes)
+
+        clusters = target.searched(search, lambda _: not self._marginal.integrator.ill_conditioned)
+        target_accept = self._settings.get("nuts", {}).get("target_accept") or 0.8
+        sampler = hamiltonian.Sampler(gradient, warmup, clusters, rng, target_accept)
+        run = sampler.sample(self._draws, self._chains, progress)
         target.judge(run.failed_points, run.theta[0, -1])
         divergences = int(run.stats["diverging"].sum())
         if divergences > allowed:
@@ -187,21 +199,17 @@ class Samplers:
                 f"The walkers mix slowly in {target.names(slow)}, so the draws are worth far fewer "
                 "independent ones than their number. Take more draws, or reparameterize."
             )
-        attrs = {
-            "tuning_steps": run.tuning_steps,
-            "walkers": run.walkers,
-            "modes": run.modes,
-        }
-        return _LabelledChains(run.theta, run.stats, attrs, clusters.disagreement)
+        attrs = {"tuning_steps": run.tuning_steps, "walkers": run.walkers, "modes": run.modes}
+        return run.theta, run.stats, attrs, clusters.disagreement
 
     def _initvals(self) -> Array:
         """Return the starting points that the user gave: none, one, or one for each chain."""
-        split, initvals = self._marginal.split, self._settings.get("initvals") or []
-        each = [initvals] if isinstance(initvals, Mapping) else initvals
-        if each is initvals and len(each) not in (0, self._chains):
+        split, each = self._marginal.split, starts_of(self._settings)
+        if len(each) not in (0, self._chains) and not isinstance(
+            self._settings["initvals"], Mapping
+        ):
             raise ValueError(f"`initvals` has {len(each)} entries for {self._chains} chains.")
-        traced, variables = split.traced, split.hyperparameters
-        points = [starting_point(traced, variables, own) for own in each]
+        points = [starting_point(split.traced, split.hyperparameters, own) for own in each]
         return np.reshape(points, (len(each), len(split.start)))
 
 
@@ -229,3 +237,45 @@ def progress_bar(shown: object, theme: object = None) -> Iterator[Callable[[str,
     finally:
         if stages:
             bar.stop()
+
+
+def _node_seconds(node: Node) -> float:
+    """Predict the time of a node in one compiled gradient of the original model."""
+    if not node.inputs:
+        return 0.0
+    if isinstance(node.op, Solve) and node.shape[-2] < _SMALL_MATRIX:
+        return costs.NUTS_SOLVED * node.size
+    products = node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
+    return costs.NUTS_ELEMENT * node.op.work(node) + costs.NUTS_PRODUCT * products
+
+
+def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
+    """Return how far the variables' variances exceed their variances given all the others.
+
+    A funnel or a ridge makes that large, and slows NUTS roughly in proportion. A short run on the
+    original model, whose gradient is cheap, finds typical hyperparameters.
+    """
+    split = marginal.split
+    inputs = [v.input for v in (*split.hyperparameters, *split.latents)]
+    density = total([term.node for term in split.terms])
+    slopes = gradients([(density, literal(1.0))], inputs, split.traced.tracer, guarded=True)
+    plan, count = Evaluator([density, *slopes], inputs), len(split.start)
+
+    def gradient(points: Array) -> tuple[Array, Array]:
+        values, *parts = plan(*unpacked(points, inputs))
+        return np.array(values), side_by_side(parts, len(points))
+
+    start = np.pad(split.start, (0, sum(v.input.size for v in split.latents)))
+    starts = np.tile(start, (_PILOT_WALKERS, 1))
+    history = warm_up(gradient, starts, rng, iterations=_PILOT_ITERATIONS).history
+    theta = np.concatenate(history.points)[:, :count]
+    z = marginal.integrator.draw(split.coefficients(theta), np.full(len(theta), 2), rng)
+    theta = theta.repeat(2, axis=0)
+    latents = split.latent_values(split.table(theta), z)
+    points = side_by_side([theta, *(latents[v.input] for v in split.latents)], len(z))
+    of_theta, of_latents = np.split(points.var(axis=0) * gradient(points)[1].var(axis=0), [count])
+    if of_theta.max() > _SEPARATE_MODES:
+        return np.inf  # NUTS would stay in whichever mode it came to
+    # The few values of theta depend on each other, so only the median of many is more than noise.
+    typical = np.median(of_theta) if count >= _FEWEST_FOR_A_MEDIAN else 0.0
+    return max(_HARMLESS_INFLATION * typical, of_latents.max())

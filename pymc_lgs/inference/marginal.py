@@ -17,10 +17,9 @@ from pymc_lgs.graph.node import Node, literal, ordered, varying
 from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.problem.parametric import ParametricProblem
-from pymc_lgs.runtime import blas, chunks
+from pymc_lgs.runtime import blas, chunks, costs
 from pymc_lgs.runtime.arrays import Array
 
-_SECONDS_PER_ELEMENT = 1e-9
 _THREADED_SECONDS = 0.1
 _COSTLY_WIDTH = 2**15
 _LEAST_PATIENCE, _PATIENCE = 5.0, 5  # seconds, and times the predicted time
@@ -49,19 +48,9 @@ class Budget:
 class Marginal:
     """Integrates a `SplitModel` over its latents, for batches of hyperparameters.
 
-    Parameters
-    ----------
-    split : SplitModel
-        The model.
-    reference : ndarray, optional
-        Typical coefficients. Defaults to those near the centre of the prior.
-    problem : ParametricProblem, optional
-        Another one in the same coefficients, to integrate in place of the model's own.
-
-    Attributes
-    ----------
-    budget : Budget
-        Without limit until it is renewed. Once it is spent, any method may raise `SamplerFailed`.
+    `reference` holds typical coefficients. `problem` is another one in the same coefficients, to
+    integrate in place of the model's own. `budget` has no limit until it is renewed, and once it is
+    spent any method may raise `SamplerFailed`.
     """
 
     def __init__(
@@ -76,33 +65,25 @@ class Marginal:
             theta = split.start + 0.1 * ~split.discrete
             reference = split.coefficients(theta[None])[0]
         self.integrator = Integrator(self._problem, reference, self.budget.charge)
-        self._require_solvable(reference)
-
-    def _require_solvable(self, coefficients: Array) -> None:
-        """Raise the error that an exact model would get, for bad data or an improper posterior."""
-        split = self.split
-        if np.isfinite(self.integrator.log_normalizer(coefficients[None])[0]):
-            return
-        if error := not_finite(split.traced, split.terms, split.latent_bits):
-            raise error
-        if np.isfinite(coefficients).all():
-            solve(self._problem.at(coefficients))
+        if not np.isfinite(self.integrator.log_normalizer(reference[None])[0]):
+            # Raise the error that an exact model would get, for bad data or an improper posterior.
+            if error := not_finite(split.traced, split.terms, split.latent_bits):
+                raise error
+            if np.isfinite(reference).all():
+                solve(self._problem.at(reference))
 
     @property
     def cost(self) -> float:
         """Roughly the seconds that the density of one point of a batch takes."""
-        return self.integrator.cost + _SECONDS_PER_ELEMENT * self.split.evaluation.work
+        return self.integrator.cost + costs.ELEMENT * self.split.evaluation.work
 
     def threads(self) -> AbstractContextManager[Any]:
         """Return the context to work in: batches use the cores better than BLAS does."""
         return blas.single_threaded() if self.cost < _THREADED_SECONDS else nullcontext()
 
-    def log_density(self, theta: Array) -> Array:
+    def log_density(self, theta: Array, integrate: Integrate | None = None) -> Array:
         """Return the log density of each row: minus infinity off the support, NaN on failure."""
-        return self.integrated(lambda at, _: self.integrator.log_normalizer(at), theta)
-
-    def integrated(self, integrate: Integrate, theta: Array) -> Array:
-        """Return `log_density`, with the integrals over the latents from `integrate`."""
+        integrate = integrate or (lambda at, _: self.integrator.log_normalizer(at))
         values = np.empty(len(theta))
         for rows in chunks.batches(len(theta), self.split.evaluation.width):
             rest, coefficients = self.split.evaluate(theta[rows])
@@ -146,9 +127,8 @@ class Marginal:
             z, *needed = self._draw(plan, distinct, repeats, recorder.wanted, rng)
             if not np.isfinite(z).all():
                 raise ValueError("Some draws of the hyperparameters have no density in this model.")
-            recorder.record(
-                rows, z, needed if moved.all() else [x.repeat(repeats, 0) for x in needed]
-            )
+            needed = needed if moved.all() else [x.repeat(repeats, 0) for x in needed]
+            recorder.record(rows, z, needed)
             progress(rows.stop / count)
 
     def _draw(
@@ -167,13 +147,10 @@ class Marginal:
             values, count = plan(*(batch[job] for batch in given)), len(repeats[job])
             z = np.empty((repeats[job].sum(), 0))
             if first:
-                z = self.integrator.draw(
-                    side_by_side(values[:first], count), repeats[job], rng, wanted
-                )
-            done[job.start] = [
-                z,
-                *(np.broadcast_to(x, (count, *x.shape[1:])) for x in values[first:]),
-            ]
+                coefficients = side_by_side(values[:first], count)
+                z = self.integrator.draw(coefficients, repeats[job], rng, wanted)
+            needed = [np.broadcast_to(x, (count, *x.shape[1:])) for x in values[first:]]
+            done[job.start] = [z, *needed]
 
         if plan.width > _COSTLY_WIDTH:
             # Kernels are shared out among threads a few at a time, so that each stays in cache.
@@ -189,10 +166,7 @@ class Marginal:
 class MarginalGradient:
     """Runs the model's graph to the coefficients, the integral, and the graph backwards.
 
-    Raises
-    ------
-    UntraceableError
-        If an operation in the model has no derivative.
+    It raises `UntraceableError` if an operation in the model has no derivative.
     """
 
     def __init__(self, marginal: Marginal) -> None:
@@ -217,7 +191,7 @@ class MarginalGradient:
     def cost(self) -> float:
         """Roughly the seconds that one point of a batch takes."""
         work = self._forward.work + self._backward.work
-        return self._marginal.integrator.gradient_cost + 5e-10 * work
+        return self._marginal.integrator.gradient_cost + costs.ELEMENT * work / 2
 
     def __call__(self, theta: Array) -> tuple[Array, Array]:
         """Return the log density of each row, and its gradient. An angle may take any value."""
@@ -230,10 +204,10 @@ class MarginalGradient:
         return values, slopes
 
     def _at(self, theta: Array) -> tuple[Array, Array]:
-        nodes = self._marginal.split.coefficient_nodes
-        count, first = len(theta), len(nodes)
-        rest, *others = self._forward(*self._marginal.split.unpack(theta))
+        split = self._marginal.split
+        count, first = len(theta), len(split.coefficient_nodes)
+        rest, *others = self._forward(*split.unpack(theta))
         values, slopes = self._marginal.integrator.gradient(side_by_side(others[:first], count))
-        seeds = unpacked(slopes, nodes)
-        values = self._marginal.split.settled(rest + values, theta)
+        seeds = unpacked(slopes, split.coefficient_nodes)
+        values = split.settled(rest + values, theta)
         return values, side_by_side(self._backward(*seeds, *others[first:]), count)

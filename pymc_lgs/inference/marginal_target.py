@@ -4,19 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
 from pymc.distributions.transforms import CholeskyCorrTransform, CholeskyCovPacked, LogExpM1
 from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTransform
 
 from pymc_lgs.analysis.split import SplitModel, side_by_side, total
 from pymc_lgs.errors import Funnel, SamplerFailed, UnidentifiedError, quoted
-from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node
-from pymc_lgs.inference.compiled_density import CompiledDensity
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.model.coordinates import is_packed_factor
+from pymc_lgs.model.traced import TracedModel, Variable
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.samplers.hmc.walkers import Gradient
 from pymc_lgs.samplers.hmc.warmup import Warmup, warm_up
@@ -36,38 +38,25 @@ _FIRST_CHECK = 32
 _ELEMENTWISE = (LogTransform, LogOddsTransform, IntervalTransform, LogExpM1)
 _OF_SCALES = (LogTransform, CholeskyCorrTransform, CholeskyCovPacked)
 
+# Against PyMC's density, which takes the logs of some constants in float32.
+_ABSOLUTE_TOLERANCE, _RELATIVE_TOLERANCE = 1e-3, {"float64": 1e-6, "float32": 1e-3}
+
 
 @dataclass
 class _Summit:
-    """The highest point of the density so far, by which to judge the mass of others.
-
-    Attributes
-    ----------
-    height, rest
-        Its log density, and the part of that which is not the integral.
-    is_final
-        Whether the search for modes is over. `rest` is then the least of any mode.
-    """
+    """The highest point of the density so far, by which to judge the mass of others."""
 
     height: float = -np.inf
-    rest: float = -np.inf
-    is_final: bool = False
+    rest: float = -np.inf  # the part of the height that is not the integral
+    is_final: bool = False  # once the search for modes is over, `rest` is the least of any mode
 
 
 class _Attempt:
-    """The density for one try at a job, with or without the exact solver.
-
-    Attributes
-    ----------
-    target : Target
-        What the job is given.
-    skipped : int
-        How many of the points so far the fast route has declined.
-    """
+    """The `target` for one try at a job, and how many points the fast route has `skipped` in it."""
 
     def __init__(self, marginal: Marginal, prior: Hyperprior, summit: _Summit, exact: bool) -> None:
         self._marginal, self._summit, self._exact, self.skipped = marginal, summit, exact, 0
-        split, density = marginal.split, partial(marginal.integrated, self._integral)
+        split, density = marginal.split, partial(marginal.log_density, integrate=self._integral)
         start = split.periods.wrapped(split.start)
         self.target = Target(density, start, split.discrete, marginal.cost, prior)
 
@@ -100,10 +89,8 @@ class MarginalTarget:
     """
 
     def __init__(self, marginal: Marginal) -> None:
-        self._marginal, self._prior, self._summit = marginal, hyperprior(marginal.split), _Summit()
-
-    def _attempt(self, exact: bool) -> _Attempt:
-        return _Attempt(self._marginal, self._prior, self._summit, exact)
+        self._marginal, self._prior, self._summit = marginal, _hyperprior(marginal.split), _Summit()
+        self._attempt = partial(_Attempt, marginal, self._prior, self._summit)
 
     def independence_seconds(self, draws: int = _USUAL_POINTS) -> float:
         """Predict the time that the independence sampler takes."""
@@ -112,10 +99,7 @@ class MarginalTarget:
     def searched[T](self, search: Callable[[Target], T], is_easy: Callable[[T], bool]) -> T:
         """Return the result of a search, repeated with the exact solver if that may change it.
 
-        Raises
-        ------
-        UnidentifiedError
-            If the posterior is improper.
+        It raises `UnidentifiedError` if the posterior is improper.
         """
         funnel, fast = None, self._attempt(exact=False)
         try:
@@ -168,7 +152,8 @@ class MarginalTarget:
             found, points = search([*hints, *gathered])
         self._marginal.settle(found.modes[0].point)
         rests, _ = self._marginal.split.evaluate(points)
-        self._summit = _Summit(found.modes[0].log_density, rests.min(), is_final=True)
+        summit = self._summit
+        summit.height, summit.rest, summit.is_final = found.modes[0].log_density, rests.min(), True
         return found
 
     def warmed_up(
@@ -218,8 +203,7 @@ class MarginalTarget:
 
     def _failed_integers(self, mode: Array) -> Array:
         """Return failed points some whole steps from the mode, where proposals seldom go."""
-        axes = np.eye(len(mode))[self._marginal.split.discrete]
-        if not len(axes):
+        if not len(axes := np.eye(len(mode))[self._marginal.split.discrete]):
             return axes
         points = mode + np.multiply.outer(_WHOLE_STEPS, axes).reshape(-1, len(mode))
         drops = self._prior.log_density(mode[None]) - self._prior.log_density(points)
@@ -246,23 +230,16 @@ class MarginalTarget:
         return bool((marginal.integrator.estimate(coefficients)[1] < TOLERANCE).all())
 
 
-def hyperprior(split: SplitModel) -> Hyperprior:
+def _hyperprior(split: SplitModel) -> Hyperprior:
     """Return the prior of ``theta``, with any Gaussian variable above it at zero."""
     variables = split.hyperparameters
     names = {v.rv.name for v in variables}
     terms = [t.node for t in split.terms if t.name in names]
     values = [v.value if isinstance(v.transform, _ELEMENTWISE) else v.input for v in variables]
-    inputs = [v.input for v in (*variables, *split.latents)]
-    zeros = [np.broadcast_to(0.0, (1, *v.input.shape)) for v in split.latents]
-
-    def function(outputs: list[Node]) -> Callable[[Array], Array]:
-        plan = Evaluator(outputs, inputs)
-        return lambda theta: side_by_side(plan(*split.unpack(theta), *zeros), len(theta))
-
-    density = function([total(terms)])
+    density, natural = split.at_zero_latents([total(terms)]), split.at_zero_latents(values)
     return Hyperprior(
-        lambda theta: density(theta)[:, 0],
-        function(values),
+        lambda theta: side_by_side(density(theta), len(theta))[:, 0],
+        lambda theta: side_by_side(natural(theta), len(theta)),
         tuple(v.input.shape for v in variables),
         _only_scales(split),
     )
@@ -281,3 +258,84 @@ def _only_scales(split: SplitModel) -> bool:
     )
     coefficients = sum(node.size for node in split.coefficient_nodes)
     return scales and not elsewhere and coefficients <= 2 * (size + 1) ** 2
+
+
+class CompiledDensity:
+    """Compares a `SplitModel` with PyMC's density, term by term, with the latents at zero.
+
+    Compiling that takes seconds, and each point then takes one evaluation of the whole model.
+    """
+
+    def __init__(self, split: SplitModel) -> None:
+        traced, model, self._split = split.traced, split.traced.model, split
+        # The Jacobians of variables in coordinates of our own are left out on both sides.
+        restated = {name for name, v in traced.variables.items() if v.has_own_coordinates}
+        nodes: dict[str, list[Node]] = {term.name: [] for term in split.terms}
+        for name, role, node in split.terms:
+            if role != "jacobian" or name not in restated:
+                nodes[name].append(node)
+        self._names, self._terms = list(nodes), split.at_zero_latents([*map(total, nodes.values())])
+        # A whitened variable's term is the density of something else.
+        whitened = {name for name in restated if model.rvs_to_transforms[model[name]] is None}
+        self._comparable = np.array([name not in whitened for name in nodes])
+
+        variables = [*split.hyperparameters, *split.latents]
+        self._values = split.at_zero_latents([_value_variable(v, traced) for v in variables])
+        self._inputs = [model.rvs_to_values[v.rv] for v in variables]
+        logps = dict[str, Any]()
+        for jacobian in (True, False):
+            if names := [name for name in nodes if (name in restated) != jacobian]:
+                terms = model.logp([model[name] for name in names], jacobian, sum=False)
+                logps.update(zip(names, terms))
+        sums = [pt.as_tensor(logps[name].sum(), allow_xtensor_conversion=True) for name in nodes]
+        with model:  # which says whether bounds are checked
+            self._density = pm.compile(self._inputs, pt.stack(sums), on_unused_input="ignore")
+
+    def confirm(self, theta: Array) -> None:
+        """Raise `SamplerFailed` unless PyMC's density is ours at each row."""
+        for point in theta:
+            ours, theirs = self._ours(point), self._theirs(point)
+            if np.isfinite(self._split.evaluate(point[None])[0][0]):
+                tolerance = _RELATIVE_TOLERANCE[self._density.outputs[0].variable.dtype]
+                wrong = ~np.isclose(ours, theirs, tolerance, _ABSOLUTE_TOLERANCE) & self._comparable
+                if wrong.any():
+                    raise SamplerFailed(f"PyMC gives {self._named(wrong)} another density")
+            elif np.isfinite(theirs).all():
+                raise self._cut_off(point)
+
+    def confirm_impossible(self, theta: Array) -> None:
+        """Raise `SamplerFailed` if PyMC has a density at any row."""
+        for point in theta:
+            if np.isfinite(self._theirs(point)).all():
+                raise self._cut_off(point)
+
+    def _cut_off(self, point: Array) -> SamplerFailed:
+        failed = ~np.isfinite(self._ours(point))
+        part = f"the density of {self._named(failed)}" if failed.any() else "the integral"
+        return SamplerFailed(f"{part} cannot be evaluated at points where PyMC has a density")
+
+    def _named(self, marked: Array) -> str:
+        return quoted(name for name, mark in zip(self._names, marked) if mark)
+
+    def _ours(self, point: Array) -> Array:
+        return np.concatenate(self._terms(point[None]))
+
+    def _theirs(self, point: Array) -> Array:
+        # A value that we failed to compute must not make PyMC fail too.
+        values = [
+            np.where(np.isnan(batch[0]), 0, batch[0]).astype(variable.dtype)
+            for batch, variable in zip(self._values(point[None]), self._inputs)
+        ]
+        try:
+            with np.errstate(all="ignore"):
+                return self._density(*values)
+        except (ArithmeticError, AssertionError, IndexError, ValueError):
+            return np.full(len(self._names), np.nan)  # a failed assertion or factorisation
+
+
+def _value_variable(variable: Variable, traced: TracedModel) -> Node:
+    """Return PyMC's coordinates of a variable as a function of ours."""
+    if not variable.has_own_coordinates:
+        return variable.input
+    rv, transform = variable.rv, traced.model.rvs_to_transforms[variable.rv]
+    return traced.tracer(rv if transform is None else transform.forward(rv, *rv.owner.inputs))

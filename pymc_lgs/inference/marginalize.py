@@ -1,35 +1,50 @@
 """A model without its Gaussian variables, and the way to get them back."""
 
+import secrets
 from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
+import numba
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import DisconnectedType, grad_not_implemented
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from pymc_lgs.analysis.omissions import require_icar_factors
-from pymc_lgs.analysis.partition import examine, fitted
+from pymc_lgs.analysis.partition import examine
+from pymc_lgs.analysis.priors import require_icar_factors
 from pymc_lgs.analysis.split import SplitModel, total
+from pymc_lgs.factors import program
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.graph.trace import restate
-from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.provenance import (
+    hyperparameter_draws,
     is_sampled,
-    marginal_near,
+    recovered,
     require_posterior,
     require_same_fit,
-    variable_draws,
 )
-from pymc_lgs.inference.results import Labels, reported
+from pymc_lgs.inference.results import reported
+from pymc_lgs.integration.integrator import Integrator
+from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.model.copies import with_centred_kernels
-from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
+from pymc_lgs.model.traced import PyMCModel, root_model
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public
+
+_INTEGRATORS: WeakValueDictionary[int, Integrator] = WeakValueDictionary()
+_SCALAR = numba.types.Array(numba.float64, 0, "C")
 
 
 @public
@@ -57,7 +72,7 @@ def marginalize(model: PyMCModel | None = None) -> pm.Model:
     --------
     recover : Adds the Gaussian variables to a trace of this model.
     """
-    return with_centred_kernels(marginal_model(Marginal(split_model(model))))
+    return with_centred_kernels(_marginal_model(split_model(model)))
 
 
 @public
@@ -102,45 +117,11 @@ def split_model(model: Any) -> SplitModel:
     return SplitModel(traced, analysis.gaussian)
 
 
-def fitted_split(traced: TracedModel) -> SplitModel:
-    """Return the `SplitModel` of what `sample` fits of a whole model."""
-    found, fit = fitted(traced)
-    return SplitModel(fit, found.gaussian)
-
-
-def hyperparameter_draws(idata: xr.DataTree, split: SplitModel) -> dict[Node, Array]:
-    """Return a trace's draws of each hyperparameter's value, chain after chain."""
-    return variable_draws(idata, split.traced, split.hyperparameters)
-
-
-def recovered(
-    idata: xr.DataTree, split: SplitModel, names: list[str], rng: np.random.Generator
-) -> xr.DataTree:
-    """Return a copy of a trace of the hyperparameters, with the named variables."""
-    source, given = idata["posterior"], hyperparameter_draws(idata, split)
-    chains, draws = source.sizes["chain"], source.sizes["draw"]
-    recorder = Recorder(split, names, chains * draws, rng)
-    marginal_near(split, given).record(recorder, given, chains * draws, rng)
-    whole = Labels(split.traced).tree(recorder.result(chains, draws), {})
-    whole["posterior"].attrs.update(source.attrs)
-    groups = {name: node.to_dataset() for name, node in idata.children.items()}
-    groups |= {
-        name: node.to_dataset() for name, node in whole.children.items() if name != "sample_stats"
-    }
-    groups["posterior"] = groups["posterior"].assign_coords(
-        chain=source["chain"], draw=source["draw"]
-    )
-    return xr.DataTree.from_dict(groups)
-
-
-def marginal_model(marginal: Marginal) -> pm.Model:
-    """Build the PyMC model of a `Marginal`."""
-    from pymc_lgs.inference.marginal_op import log_normalizer  # loads Numba
-
-    split = marginal.split
-    model, integrated = split.traced.model, set(split.gaussian)
+def _marginal_model(split: SplitModel) -> pm.Model:
+    integrator = Marginal(split).integrator
+    model, integrated, bits = split.traced.model, set(split.gaussian), split.latent_bits
     split.verify(split.start)
-    mixed = {t.name for t in split.terms if t.node.sources & split.latent_bits}
+    mixed = {t.name for t in split.terms if t.node.sources & bits}
     observed = [rv for rv in model.observed_RVs if rv.name not in mixed]
     potentials = [potential for potential in model.potentials if potential.name not in mixed]
     free = [variable.rv for variable in split.hyperparameters]
@@ -148,18 +129,14 @@ def marginal_model(marginal: Marginal) -> pm.Model:
 
     given = {v.value: _as_tensor(copies[v.rv]) for v in split.hyperparameters}
     given |= {v.value: pt.zeros(v.value.shape) for v in split.latents}
-    own = [
-        t.node
-        for t in split.terms
-        if t.name in integrated and not t.node.sources & split.latent_bits
-    ]
+    own = [t.node for t in split.terms if t.name in integrated and not t.node.sources & bits]
     # A remaining variable with a Gaussian parent keeps its prior with that parent at zero, and
     # this cancels it: the true prior is inside the integral.
     stand_ins = [t.node for t in split.terms if t.role == "prior" and t.name in mixed - integrated]
     added = ops.checked(total(own), "", -np.inf, *split.conditions)
     plus, minus, *parts = restate([added, total(stand_ins), *split.coefficient_nodes], given)
     coefficients = pt.concatenate([part.ravel().astype("float64") for part in parts])
-    integral = log_normalizer(marginal.integrator, coefficients)
+    integral = _log_normalizer(integrator, coefficients)
 
     with pm.Model(model=None) as reduced:
         for dim, length in model.dim_lengths.items():
@@ -175,10 +152,8 @@ def marginal_model(marginal: Marginal) -> pm.Model:
                 initval=model.rvs_to_initial_values.get(rv),
             )
         for rv in observed:
-            data = _frozen(rv, split.traced.tracer(rv))
-            reduced.register_rv(
-                copies[rv], rv.name, observed=data, dims=model.named_vars_to_dims.get(rv.name)
-            )
+            data, dims = _frozen(rv, split.traced.tracer(rv)), model.named_vars_to_dims.get(rv.name)
+            reduced.register_rv(copies[rv], rv.name, observed=data, dims=dims)
         for potential in potentials:
             pm.Potential(potential.name, _as_tensor(copies[potential]).copy())
         name = "marginal_likelihood"
@@ -194,11 +169,8 @@ def _as_tensor(variable: Any) -> Any:
 
 def _frozen(variable: Any, node: Node, value: Any = None) -> Any:
     data = constant(node) if value is None else value
-    kind = (
-        variable.type.clone(shape=node.shape)
-        if isinstance(data, np.ndarray) and node.ndim
-        else variable.type
-    )
+    is_dense = isinstance(data, np.ndarray) and node.ndim
+    kind = variable.type.clone(shape=node.shape) if is_dense else variable.type
     return kind.make_constant(data.astype(variable.type.dtype))
 
 
@@ -220,10 +192,83 @@ def _frozen_copies(split: SplitModel, outputs: list[Any]) -> dict[Any, Any]:
             inputs = [data[v] if v in data else copies[v] for v in variable.owner.inputs]
             apply = variable.owner.clone_with_new_inputs(inputs)
             copies = dict(zip(variable.owner.outputs, apply.outputs)) | copies
-        elif isinstance(variable, SharedVariable) and hasattr(variable.type, "dtype"):
+        elif not isinstance(variable, SharedVariable):
+            copies[variable] = variable
+        elif hasattr(variable.type, "dtype"):
             copies[variable] = _frozen(variable, traced.tracer(variable))
         else:
-            copies[variable] = (
-                variable.clone() if isinstance(variable, SharedVariable) else variable
-            )
+            copies[variable] = variable.clone()
     return copies
+
+
+def _log_normalizer(integrator: Integrator, coefficients: Any) -> Any:
+    """Return the log integral as a function of a PyTensor vector of coefficients."""
+    if arrays := integrator.program():
+        # Equal programs stand for equal integrals, and so may share a key and compiled code.
+        key = int.from_bytes(sha256(b"".join(a.tobytes() for a in arrays)).digest()[:7])
+        variable = pt.constant(np.int64(key))
+    else:
+        # A shared key keeps the code cached, though nutpie takes longer to set it up.
+        key, arrays = secrets.randbits(62), program.NO_PROGRAM
+        variable = pytensor.shared(np.int64(key))
+    return LogNormalizer(integrator, key)(variable, coefficients, *map(pt.constant, arrays))[0]
+
+
+def _compute(key: Array, coefficients: Array) -> tuple[Array, Array]:
+    """Return both outputs. Where the integral fails the density is zero, as in PyMC."""
+    [value], [gradient] = _INTEGRATORS[int(key)].gradient(coefficients[None])
+    if not np.isfinite(value):
+        return np.array(-np.inf), np.zeros(len(coefficients))
+    return np.array(value), np.ascontiguousarray(gradient)
+
+
+class LogNormalizer(Op):
+    """Maps a key, coefficients and a `Program` to the log integral and its gradient.
+
+    Compiled code runs the program. Where that is absent or has lost digits, it calls back to the
+    integrator that has the key.
+    """
+
+    def __init__(self, integrator: Integrator, key: int) -> None:
+        self.integrator, self.key = _INTEGRATORS.setdefault(key, integrator), key
+
+    def __reduce__(self) -> tuple:
+        return LogNormalizer, (self.integrator, self.key)
+
+    def make_node(self, key: Any, coefficients: Any, *arrays: Any) -> Apply:
+        """Declare the two outputs."""
+        return Apply(self, [key, coefficients, *arrays], [pt.dscalar(), coefficients.type()])
+
+    def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
+        """Compute both outputs."""
+        outputs[0][0], outputs[1][0] = _compute(*inputs[:2])
+
+    def pullback(self, inputs: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
+        """Use the second output. Second derivatives are not available."""
+        derivatives = [DisconnectedType()() for _ in inputs]
+        if isinstance(cotangents[1].type, DisconnectedType):
+            derivatives[1] = cotangents[0] * outputs[1]
+        else:
+            derivatives[1] = grad_not_implemented(self, 1, inputs[1])
+        return derivatives
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Only the coefficients have derivatives."""
+        return [[k == 1] * 2 for k in range(len(node.inputs))]
+
+
+@register_funcify_and_cache_key(LogNormalizer)
+def _(op: LogNormalizer, **kwargs: Any) -> tuple[Any, str]:
+    run = numba.njit(program.run, error_model="numpy")
+
+    @numba.njit
+    def integrate(key: Array, coefficients: Array, *arrays: Array) -> tuple[Array, Array]:
+        found, error, slopes = run(coefficients, *arrays)
+        if np.isfinite(found) and error < TOLERANCE:
+            return np.array(found), slopes
+        with numba.objmode(value=_SCALAR, gradient="float64[::1]"):
+            value, gradient = _compute(key, coefficients)
+        return value, gradient
+
+    source = Path(__file__).read_bytes() + Path(program.__file__).read_bytes()
+    return integrate, sha256(source).hexdigest()

@@ -32,29 +32,12 @@ _OF_NUTPIE_TOO = {"max_treedepth", "target_accept"}
 NUTS_SAMPLERS = ("blackjax", "numpyro", "nutpie", "pymc")
 
 # Any other option needs `pm.sample` unless it is at its default, and so will one that PyMC adds.
-_HONOURED = {
-    "backend",
-    "blas_cores",
-    "chains",
-    "compute_convergence_checks",
-    "cores",
-    "draws",
-    "idata_kwargs",
-    "init",
-    "initvals",
-    "progressbar",
-    "progressbar_theme",
-    "quiet",
-}
-_WITHOUT_MEANING = {
-    "compile_kwargs",
-    "jitter_max_retries",
-    "keep_warning_stat",
-    "mp_ctx",
-    "n_init",
-    "nuts_sampler",
-    "tune",
-}
+_OF_CHAINS = {"chains", "draws", "init", "initvals"}
+_OF_RESULTS = {"backend", "compute_convergence_checks", "idata_kwargs", "keep_warning_stat"}
+_OF_THREADS = {"blas_cores", "cores", "mp_ctx"}
+_OF_DISPLAY = {"progressbar", "progressbar_theme", "quiet"}
+_OF_PYMCS_TUNING = {"compile_kwargs", "jitter_max_retries", "n_init", "nuts_sampler", "tune"}
+_FOR_ANY_ROUTE = _OF_CHAINS | _OF_RESULTS | _OF_THREADS | _OF_DISPLAY | _OF_PYMCS_TUNING
 
 # The `idata_kwargs` that are applied to the finished draws of any route.
 _ADDED_AFTERWARDS = {"coords", "dims", "log_likelihood", "log_prior"}
@@ -75,21 +58,20 @@ def checked(options: Mapping[str, Any], model: Any) -> dict[str, Any]:
         raise ValueError(f"`blas_cores` must be an integer, 'auto' or None, not {limit!r}.")
     if not isinstance(init := options.get("init", "auto"), str):
         raise TypeError(f"`init` must be a string, not {init!r}.")
-    _require_in_model(options.get("initvals"), model)
-
-    merged = {"nuts", "nuts_sampler_kwargs", *_OF_NUTS}
-    others = {name: value for name, value in options.items() if name not in merged}
-    if not (nuts := _nuts_options(options)):
-        return others
-    return others | {"nuts": nuts, "target_accept": nuts.get("target_accept")}
-
-
-def _require_in_model(initvals: Any, model: Any) -> None:
-    """Raise unless each name in `initvals` is that of a variable, transformed or not."""
     known = {v.name for v in (*model.named_vars.values(), *model.value_vars)}
-    for start in [initvals] if initvals is None or isinstance(initvals, Mapping) else initvals:
+    for start in starts_of(options):
         if unknown := [key for key in start or () if isinstance(key, str) and key not in known]:
             raise ValueError(f"`initvals` has {quoted(unknown)}, which the model lacks.")
+
+    merged, nuts = {"nuts", "nuts_sampler_kwargs", *_OF_NUTS}, _nuts_options(options)
+    others = {name: value for name, value in options.items() if name not in merged}
+    return others | {"nuts": nuts} if nuts else others
+
+
+def starts_of(settings: Mapping[str, Any]) -> Sequence[Any]:
+    """Return `initvals` as a sequence: of none, of one for all chains, or of one for each."""
+    initvals = settings.get("initvals") or []
+    return [initvals] if isinstance(initvals, Mapping) else initvals
 
 
 def _nuts_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,7 +89,7 @@ def _nuts_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def needing_pymc(settings: Mapping[str, Any]) -> list[str]:
     """Return the options that ask for something that only `pm.sample` has, such as its warm-up."""
-    own = _changed(settings, _OF_SAMPLE, _HONOURED | _WITHOUT_MEANING)
+    own = _changed(settings, _OF_SAMPLE, _FOR_ANY_ROUTE)
     # Unless `discard_tuned_samples` keeps them, PyMC has no warm-up draws to save either.
     return sorted({*own, *_converter_options(settings)} - {"save_warmup"})
 
@@ -125,7 +107,6 @@ def for_pymc(settings: Mapping[str, Any], absent: Collection[str]) -> dict[str, 
     if absent and (initvals := settings.get("initvals")):
         one = isinstance(initvals, Mapping)
         arguments["initvals"] = present(initvals) if one else list(map(present, initvals))
-    arguments.pop("target_accept", None)
     # PyMC would choose nutpie, which ignores the first kind of option and rejects the second.
     if (
         arguments["idata_kwargs"].keys() - {"include_transformed"}
@@ -162,10 +143,7 @@ def _require_known(what: str, given: Mapping[str, Any], known: Iterable[str], ta
 class Additions:
     """The labels, log densities and checks that a call asks for beside its draws.
 
-    Attributes
-    ----------
-    names : list of str
-        The variables to draw: those to store, and those that the densities need.
+    `names` are the variables to draw: those to store, and those that the densities need.
     """
 
     def __init__(
@@ -173,14 +151,8 @@ class Additions:
     ) -> None:
         self._model, self._backend = model, settings.get("backend")
         self._asked = asked = settings.get("idata_kwargs") or {}
-        self._densities = {
-            group: _chosen(group, asked[group], variables)
-            for group, variables in (
-                ("log_likelihood", model.observed_RVs),
-                ("log_prior", model.free_RVs),
-            )
-            if asked.get(group)
-        }
+        groups = {"log_likelihood": model.observed_RVs, "log_prior": model.free_RVs}
+        self._densities = {k: _chosen(k, asked[k], v) for k, v in groups.items() if asked.get(k)}
         for name in self._densities.get("log_likelihood", ()):
             require_observations(model, name)
         self.names = self._stored = reported(model, var_names)
@@ -235,21 +207,17 @@ class Additions:
             f"The `{group}` of {size:,} values at {count:,} draws",
             "Ask for fewer draws or variables; `lgs.loo` needs neither log density.",
         )
+        # PyMC refuses to clone a model that has an `initval`, so it is given a view without any.
+        model, view = self._model, object.__new__(type(self._model))
+        vars(view).update(vars(model), rvs_to_initial_values=dict.fromkeys(model.free_RVs))
         return getattr(pm.stats, f"compute_{group}")(
             idata,
             var_names=names,
             extend_inferencedata=False,
-            model=_without_initial_values(self._model),
+            model=view,
             progressbar=False,
             backend=self._backend,
         )
-
-
-def _without_initial_values(model: Any) -> Any:
-    """Return a view of the model that PyMC can clone, which it refuses if there is an `initval`."""
-    view = object.__new__(type(model))
-    vars(view).update(vars(model), rvs_to_initial_values=dict.fromkeys(model.free_RVs))
-    return view
 
 
 def _chosen(group: str, asked: Any, variables: Sequence[Any]) -> list[str]:

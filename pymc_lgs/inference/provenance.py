@@ -6,10 +6,12 @@ from math import isqrt
 import numpy as np
 import xarray as xr
 
+from pymc_lgs.analysis.partition import fitted
 from pymc_lgs.analysis.split import SplitModel, side_by_side, total
 from pymc_lgs.errors import quoted
 from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import Node, sources_of
+from pymc_lgs.inference.draws import Recorder
 from pymc_lgs.inference.marginal import Marginal
 from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.traced import TracedModel, Variable
@@ -281,3 +283,31 @@ def _is_biased(statistics: Array) -> Array:
     variance = np.maximum(batches.var(axis=0) / (_BATCHES - 1), statistics.var(0) / len(statistics))
     bias = abs(statistics.mean(axis=0))
     return (bias > _LEAST_BIAS) & (bias > _STANDARD_ERRORS * np.sqrt(variance))
+
+
+def fitted_split(traced: TracedModel) -> SplitModel:
+    """Return the `SplitModel` of what `sample` fits of a whole model."""
+    found, fit = fitted(traced)
+    return SplitModel(fit, found.gaussian)
+
+
+def hyperparameter_draws(idata: xr.DataTree, split: SplitModel) -> dict[Node, Array]:
+    """Return a trace's draws of each hyperparameter's value, chain after chain."""
+    return variable_draws(idata, split.traced, split.hyperparameters)
+
+
+def recovered(
+    idata: xr.DataTree, split: SplitModel, names: list[str], rng: np.random.Generator
+) -> xr.DataTree:
+    """Return a copy of a trace of the hyperparameters, with the named variables."""
+    source, given = idata["posterior"], hyperparameter_draws(idata, split)
+    chains, draws = source.sizes["chain"], source.sizes["draw"]
+    recorder = Recorder(split, names, chains * draws, rng)
+    marginal_near(split, given).record(recorder, given, chains * draws, rng)
+    whole = Labels(split.traced).tree(recorder.result(chains, draws), {})
+    whole["posterior"].attrs.update(source.attrs)
+    groups = {name: node.to_dataset() for name, node in idata.children.items()}
+    groups |= {name: whole[name].to_dataset() for name in whole.children if name != "sample_stats"}
+    indexes = {dim: source[dim] for dim in ("chain", "draw")}
+    groups["posterior"] = groups["posterior"].assign_coords(indexes)
+    return xr.DataTree.from_dict(groups)

@@ -14,25 +14,24 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_lgs.analysis.omissions import require_icar_factors, require_no_point_masses
-from pymc_lgs.analysis.partition import Partition
-from pymc_lgs.analysis.predictive import without
+from pymc_lgs.analysis.partition import Partition, without
+from pymc_lgs.analysis.priors import require_icar_factors, require_no_point_masses
 from pymc_lgs.analysis.split import SplitModel
 from pymc_lgs.errors import Funnel, SamplerFailed, TooLargeError, quoted
 from pymc_lgs.graph.gradient import gradients
 from pymc_lgs.graph.linalg import Cholesky
-from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, varying
+from pymc_lgs.graph.node import FLOAT, Node, UntraceableError, ordered, varying
 from pymc_lgs.graph.ops import Opaque
 from pymc_lgs.graph.scan import Loop
 from pymc_lgs.inference import options
-from pymc_lgs.inference.footprint import has_room_to_integrate, require_room_for_pymc
-from pymc_lgs.inference.forward import Forward
+from pymc_lgs.inference.draws import Forward, traceable
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.results import reported
 from pymc_lgs.model.copies import leaving_out, with_centred_kernels
 from pymc_lgs.model.traced import TracedModel
-from pymc_lgs.runtime import blas
+from pymc_lgs.runtime import blas, costs
 from pymc_lgs.runtime.arrays import Seed
+from pymc_lgs.runtime.memory import SMALLER_MATRIX, fits, require_memory
 
 if TYPE_CHECKING:
     from pymc_lgs.inference.hyperparameters import Samplers
@@ -43,6 +42,11 @@ _FEW_COORDINATES = 20
 _MOST_WITHOUT_GRADIENT = 48
 _LEAST_SHARE = 0.25  # the block's size over that of many remaining variables
 
+# These lie a little under measured peaks of memory, so that a run which fits is not refused.
+_STATISTICS = 12  # for each draw, with the weights of proposals
+_COPIES_OF_THETA = 2
+_COPIES_OF_DATA, _COPIES_IN_A_GRADIENT, _COPIES_OF_A_FACTOR = 1.5, 2, 10
+
 
 class _TooCostly(SamplerFailed):
     """Integrating takes more time or memory than it is worth, whichever sampler asks for it."""
@@ -50,34 +54,16 @@ class _TooCostly(SamplerFailed):
 
 @dataclass
 class Job:
-    """A call of `sample`, and what has become of it so far.
-
-    Attributes
-    ----------
-    model : pymc.Model
-        A root model.
-    partition, traced
-        What `examine` returns for it.
-    names : sequence of str
-        What to store.
-    settings : mapping
-        The arguments of `pm.sample`.
-    random_seed
-        As the user gave it. Our own routes share the generator `rng`, which is made from it.
-    declined : dict of str to str
-        Why each route so far did not apply, or gave up.
-    failures : list of Exception
-        What those that were tried have raised.
-    """
+    """A call of `sample`: a root model, what `examine` found, and what has become of it so far."""
 
     model: pm.Model
     partition: Partition
     traced: Any
-    names: Sequence[str] = ()
+    names: Sequence[str] = ()  # to store
     settings: Mapping[str, Any] = field(default_factory=lambda: {"draws": 1, "chains": 1})
-    random_seed: Seed = None
-    declined: dict[str, str] = field(default_factory=dict)
-    failures: list[Exception] = field(default_factory=list)
+    random_seed: Seed = None  # for `pm.sample`; our own routes share `rng`, which is made from it
+    declined: dict[str, str] = field(default_factory=dict)  # each route's reason
+    failures: list[Exception] = field(default_factory=list)  # of the routes that were tried
 
     def __post_init__(self) -> None:
         try:
@@ -120,30 +106,18 @@ type Requirement = Callable[[Job], str | None]
 
 
 class Route(NamedTuple):
-    """One way to draw from a posterior.
-
-    Attributes
-    ----------
-    name : str
-        As in ``attrs["route"]``.
-    summary : str
-        What it does, and what can still go wrong once it has begun.
-    requirements : tuple of callable
-        When it applies.
-    run : callable
-        Returns the draws, or raises `SamplerFailed` with the reason.
-    seconds : callable, optional
-        Predicts its time, if that is to be weighed against NUTS.
-    suits : callable
-        Whether to try it ahead of the routes that do not suit the job.
-    """
+    """One way to draw from a posterior."""
 
     name: str
     summary: str
+    """What it does, and what can still go wrong once it has begun."""
     requirements: tuple[Requirement, ...]
     run: Callable[[Job], Any]
+    """Returns the draws, or raises `SamplerFailed` with the reason."""
     seconds: Callable[[Job], float] | None = None
+    """Predicts its time, if that is to be weighed against NUTS."""
     suits: Callable[[Job], bool] = lambda job: True
+    """Whether to try it ahead of the routes that do not suit the job."""
 
     def applies(self, job: Job) -> bool:
         """Say whether the job meets the requirements, and note in it the first that it does not."""
@@ -171,24 +145,20 @@ def _gaussian_or_without_data(job: Job) -> str | None:
 def _worth_integrating(job: Job) -> str | None:
     latents, others = sum(n.size for n in job.inputs(job.partition.gaussian)), job.coordinates
     few = others <= _FEW_COORDINATES
-    if not (job.partition.gaussian or (few and _is_integrated_by_hand(job.traced))):
+    # A likelihood with an unknown covariance, as `gp.Marginal`'s is, has been integrated by hand.
+    likelihoods = [term.node for term in job.traced.terms if term.role == "likelihood"]
+    by_hand = any(isinstance(node.op, Cholesky) for node in varying(likelihoods))
+    if not (job.partition.gaussian or (few and by_hand)):
         return "no variable can be integrated exactly"
     if not few and latents < _LEAST_SHARE * others:
         return f"only {latents} of {latents + others} coordinates can be integrated"
     return None
 
 
-def _is_integrated_by_hand(traced: TracedModel) -> bool:
-    """Whether a likelihood is Gaussian with an unknown covariance, as `gp.Marginal`'s is."""
-    likelihoods = [term.node for term in traced.terms if term.role == "likelihood"]
-    return any(isinstance(node.op, Cholesky) for node in varying(likelihoods))
-
-
 def _room_for_the_draws(job: Job) -> str | None:
     count = job.settings["draws"] * job.settings["chains"]
-    if has_room_to_integrate(job.traced, job.coordinates, job.names, count):
-        return None
-    return f"{count:,} draws would not fit in memory"
+    each = _size(job.traced, job.names) + _STATISTICS + _COPIES_OF_THETA * job.coordinates
+    return None if fits(count * each) else f"{count:,} draws would not fit in memory"
 
 
 def _not_ruled_out(job: Job) -> str | None:
@@ -197,9 +167,8 @@ def _not_ruled_out(job: Job) -> str | None:
 
 
 def _few_enough_to_propose(job: Job) -> str | None:
-    if job.coordinates <= _MOST_WITHOUT_GRADIENT:
-        return None
-    return f"{job.coordinates} coordinates remain, and it takes at most {_MOST_WITHOUT_GRADIENT}"
+    count, most = job.coordinates, _MOST_WITHOUT_GRADIENT
+    return f"{count} coordinates remain, and it takes at most {most}" if count > most else None
 
 
 def _differentiable(job: Job) -> str | None:
@@ -218,9 +187,8 @@ def _differentiable(job: Job) -> str | None:
 
 
 def _exactly(job: Job) -> xr.DataTree:
-    traced = (
-        without(job.traced, job.partition.predictive) if job.partition.remaining else job.traced
-    )
+    found = job.partition
+    traced = without(job.traced, found.predictive) if found.remaining else job.traced
     exact = Posterior(SplitModel(traced, list(traced.variables)), lasting=False)
     return exact.sample(job.settings["draws"], job.settings["chains"], job.rng, job.names)
 
@@ -233,21 +201,52 @@ def _by_pymc(job: Job) -> Any:
         forward = Forward(job.traced, later)
         parents = [variable.rv.name for variable in forward.parents] or [model.free_RVs[0].name]
         names = reported(model, [*(name for name in names if name not in later), *parents])
+    own = {*model.free_RVs, *model.value_vars}
+    absent = {v.name for v in (*job.model.free_RVs, *job.model.value_vars) if v not in own}
     # PyMC takes a list of seeds, but not an array.
     seed = job.random_seed.tolist() if isinstance(job.random_seed, np.ndarray) else job.random_seed
     idata = pm.sample(
         model=with_centred_kernels(model),
         random_seed=seed,
         var_names=None if names == reported(model, None) else names,
-        **options.for_pymc(job.settings, _variable_names(job.model) - _variable_names(model)),
+        **options.for_pymc(job.settings, absent),
     )
     if later:
         idata["posterior"] = forward.added_to(idata["posterior"].to_dataset(), job.rng)[job.names]
     return idata
 
 
-def _variable_names(model: pm.Model) -> set[str]:
-    return {variable.name for variable in (*model.free_RVs, *model.value_vars)}
+def require_room_for_pymc(
+    traced: TracedModel, names: Sequence[str], settings: Mapping[str, Any]
+) -> None:
+    """Raise `TooLargeError` unless `pm.sample` fits: nutpie ends the process where it does not."""
+    nodes = ordered([term.node for term in traced.terms], lambda node: node.inputs)
+    if largest := max(nodes, key=_working_floats, default=None):
+        what = f"`pm.sample` on a density with an array of shape {largest.shape}"
+        require_memory(_working_floats(largest), what, SMALLER_MATRIX)
+    if settings.get("trace") is None:  # another backend may keep its draws on disk
+        draws, chains, stored = settings["draws"], settings["chains"], _size(traced, names)
+        tune = costs.NUTS_TUNING if settings.get("tune") is None else settings["tune"]
+        # PyMC holds the warm-up too, and copies the draws at the end.
+        require_memory(
+            chains * (tune + 2 * draws) * (stored + _STATISTICS),
+            f"Sampling {chains * draws:,} draws of {stored:,} values by `pm.sample`",
+            "Ask for fewer draws, or choose `var_names`.",
+        )
+
+
+def _working_floats(node: Node) -> float:
+    if node.op is None:
+        return _COPIES_OF_DATA * getattr(node.value, "nbytes", 0) / 8
+    if node.op.may_be_view:
+        return 0
+    is_factor = node.sources and isinstance(node.op, Cholesky)
+    return node.size * (_COPIES_OF_A_FACTOR if is_factor else _COPIES_IN_A_GRADIENT)
+
+
+def _size(traced: TracedModel, names: Sequence[str]) -> int:
+    """Return the number of elements in those of the variables whose shape can be traced."""
+    return sum(node.size for node in traceable(traced, names).values())
 
 
 _OURS = (_no_option_of_pymc, _readable)

@@ -7,8 +7,7 @@ import xarray as xr
 
 from pymc_lgs.analysis.partition import examine
 from pymc_lgs.inference import bambi, options, routes
-from pymc_lgs.inference.draws import require_counts
-from pymc_lgs.inference.forward import UndrawableError
+from pymc_lgs.inference.draws import UndrawableError, require_counts
 from pymc_lgs.inference.options import Additions
 from pymc_lgs.model.traced import BambiModel, PyMCModel, root_model
 from pymc_lgs.runtime import blas

@@ -22,10 +22,12 @@ from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import Node, ordered
 from pymc_lgs.inference.draws import require_counts
 from pymc_lgs.inference.exact import posterior
-from pymc_lgs.inference.marginalize import fitted_split, hyperparameter_draws, recovered
 from pymc_lgs.inference.posterior import Posterior
 from pymc_lgs.inference.provenance import (
+    fitted_split,
+    hyperparameter_draws,
     is_sampled,
+    recovered,
     require_posterior,
     require_same_fit,
     require_same_latents,

@@ -51,6 +51,18 @@ CHEAP_POINT, CHEAP_HESSIAN, COSTLY_POINT = 1e-5, 2e-5, 3e-5
 INTERPOLATED_POINT, INTERPOLATION_BREAK_EVEN = 2e-6, {1: 3e-6, 2: 3e-6, 3: 4e-6, 4: 4e-5}
 """One point of a `Surrogate`, and by dimension the cost of a point that repays fitting one."""
 
+# Fitted to whole runs of nutpie with a warm compile cache, on models that it finds easy.
+NUTS_SETUP, NUTS_GRADIENT = 0.9, 4e-6
+"""What a run takes before its first step, and a gradient apart from its arithmetic."""
+NUTS_ELEMENT, NUTS_PRODUCT, NUTS_SOLVED = 6e-10, 2.6e-10, 3e-8
+"""In a gradient: one element, one term of a matrix product, and one element of a small solve."""
+NUTS_TUNING, NUTS_PARALLEL_CHAINS = 400, 2
+"""The draws of its warm-up, and how many chains run at once."""
+NUTS_FEWEST_STEPS, NUTS_STEPS = 7, 2.2
+"""The steps of a draw: at least, and over the fourth root of the dimension."""
+NUTS_WORTH = 1.8
+"""The effective size of one of its draws, in ours: NUTS is antithetic on an easy model."""
+
 
 def cholesky(order: int) -> float:
     """Return the time of one dense factorisation in a batch, with its copies."""

@@ -14,8 +14,8 @@ from pymc_lgs.analysis.partition import examine
 from pymc_lgs.errors import quoted
 from pymc_lgs.gaussian import Gaussian
 from pymc_lgs.inference import bambi
-from pymc_lgs.inference.footprint import require_room_for_pymc
 from pymc_lgs.inference.posterior import Posterior
+from pymc_lgs.inference.routes import require_room_for_pymc
 from pymc_lgs.model.traced import BambiModel, PyMCModel
 from pymc_lgs.plots.marginals import draws_in, variable_names
 from pymc_lgs.runtime.arrays import Array, Seed

@@ -112,7 +112,7 @@ def test_a_failure_is_named(error, route, pymc, monkeypatch):
 
 
 def test_the_cost_is_named(pymc, monkeypatch):
-    monkeypatch.setattr(hyperparameters, "nuts_is_faster", lambda *arguments: True)
+    monkeypatch.setattr(hyperparameters.Samplers, "nuts_is_faster", lambda *arguments: True)
     reason = lgs.sample(model=scales(2), **QUIET).posterior.attrs["route_reason"]
     assert "Not independence or marginal HMC: NUTS" in reason
 

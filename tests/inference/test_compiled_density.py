@@ -9,7 +9,7 @@ import pytest
 
 import pymc_lgs as lgs
 from pymc_lgs.errors import SamplerFailed
-from pymc_lgs.inference.compiled_density import CompiledDensity
+from pymc_lgs.inference.marginal_target import CompiledDensity
 from pymc_lgs.inference.marginalize import split_model
 
 Y = [0.3, -1.2, 0.8]

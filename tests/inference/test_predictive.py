@@ -132,6 +132,9 @@ NOT_FORWARD = {
     "own density": lambda m: pm.CustomDist("z", m, logp=lambda z, m: -abs(z) * pt.exp(m)),
     "a mean that may be negative": lambda m: pm.Poisson("z", m),
     "far from its bound": lambda m: pm.Poisson("z", 500 + m),
+    "a narrow gap": lambda m: pm.Poisson("z", abs(m - 1.5) - 0.02),
+    "no mass below a bound": lambda m: pm.Truncated("z", pm.Exponential.dist(1), upper=m + 50),
+    "no mass above a bound": lambda m: pm.Truncated("z", pm.Uniform.dist(0, pt.exp(m)), lower=0.5),
     "a root": lambda m: pm.Laplace("z", pt.sqrt(m + 100), 1),
     "a correlation": lambda m: pm.MvStudentT(
         "z", nu=5, mu=[0, 0], scale=np.eye(2) + m * (1 - np.eye(2))
@@ -150,9 +153,17 @@ def test_variables_that_weigh_their_parents_stay_in(case):
 
 def test_a_bound_that_no_probe_shows_is_found_by_the_draws():
     with unknown() as model:
-        pm.Laplace("z", 0, pt.switch(abs(model["s"] - 0.6) < 0.01, -1.0, 1.0))
+        distance = pm.Deterministic("distance", abs(model["s"] - 0.6) + abs(model["m"] - 0.4) / 5)
+        pm.Laplace("z", 0, pt.switch(distance < 0.015, -1.0, 1.0))
     assert lgs.analyze(model).predictive == ["z"]
-    assert abs(fit(model)["s"] - 0.6).min() >= 0.01
+    assert fit(model)["distance"].min() >= 0.015
+
+
+def test_a_discrete_parent_can_be_negative():
+    with known() as model:
+        pm.Poisson("z", pm.DiscreteUniform("k", -3, 3) + 0.5)
+    draws = lgs.sample(model=model, var_names=["k"], **QUIET).posterior
+    assert set(np.unique(draws["k"])) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("form", ["marginal", "latent"])
