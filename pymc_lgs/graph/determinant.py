@@ -23,20 +23,23 @@ from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.linalg import as_multiple, cholesky
 from pymc_lgs.graph.matrices import SparseTerms, diagonals
 from pymc_lgs.graph.node import FLOAT, Node, Op, literal, varying
-from pymc_lgs.graph.ops import combine, reduced, take
-from pymc_lgs.runtime import blas, chunks
+from pymc_lgs.graph.ops import combine, log, reduced, take
+from pymc_lgs.runtime import blas, chunks, costs
 from pymc_lgs.runtime.arrays import Array
 
 # Up to this order, one dense decomposition costs less than the sparse factors of a run.
 _SMALL_MAP = 2000
 # So it does with this share of entries, whose factor is hardly sparse.
 _FILLED = 0.01
-# Elementwise operations that take as long as one factorisation's call, as each of its entries and
-# as each of its flops: fitted to lattices from 10 x 10 to 200 x 200.
-_WORK_PER_FACTOR, _WORK_PER_ENTRY, _WORK_PER_FLOP = 50_000, 6, 0.03
+# Each eigenvalue has the rounding error of the largest, so rows may differ only so much in size.
+_ROW_RATIO = 1e5
 
 
-class _DeterminantPart(Op):
+@dataclass(eq=False)
+class Determinant(Op):
+    """The logarithm of the absolute value of a determinant, or else its sign."""
+
+    sign: bool = False
     name = "a determinant"
     any_leading_axes = True
 
@@ -44,45 +47,27 @@ class _DeterminantPart(Op):
         """Count twice the work of a Cholesky factor."""
         return 2 * node.inputs[0].size * (1 + node.inputs[0].shape[-1] / 50)
 
-    def _both(self, matrices: Array) -> Any:
+    def run(self, matrices: Array) -> Array:
+        """Factor each member."""
         with blas.threads_for(matrices.shape[-1] ** 3):
-            return np.linalg.slogdet(matrices)
-
-
-class Sign(_DeterminantPart):
-    """The sign of a determinant."""
-
-    def run(self, matrices: Array) -> Array:
-        """Factor each member."""
-        return self._both(matrices).sign.astype(np.int8)
+            sign, log_size = np.linalg.slogdet(matrices)
+        return sign.astype(np.int8) if self.sign else log_size
 
     def symbolic(self, matrices: Any) -> Any:
-        """Take the sign."""
-        return pt.linalg.slogdet(matrices)[0].astype("int8")
-
-
-class LogSize(_DeterminantPart):
-    """The logarithm of the absolute value of a determinant."""
-
-    def run(self, matrices: Array) -> Array:
-        """Factor each member."""
-        return self._both(matrices).logabsdet
-
-    def symbolic(self, matrices: Any) -> Any:
-        """Take the logarithm."""
-        return pt.linalg.slogdet(matrices)[1]
+        """Take the one part."""
+        sign, log_size = pt.linalg.slogdet(matrices)
+        return sign.astype("int8") if self.sign else log_size
 
 
 def determinant(matrices: Node) -> Node:
     """Return ``sign * exp(log size)``, from which `stabilised` can take either part."""
     matrices, shape = cast(matrices, FLOAT), matrices.shape[:-2]
-    sign = Node(Sign(), [matrices], shape, np.dtype(np.int8))
+    sign = Node(Determinant(sign=True), [matrices], shape, np.dtype(np.int8))
     scalar, rest = as_multiple(matrices) or (None, matrices)
-    log_size = Node(LogSize(), [rest], shape)
+    log_size = Node(Determinant(), [rest], shape)
     if scalar is not None:
-        volume = combine(ps.mul, matrices.shape[-1], combine(ps.log, combine(ps.abs, scalar)))
-        log_size = combine(ps.add, log_size, volume)
-    return combine(ps.mul, sign, combine(ps.exp, log_size))
+        log_size += matrices.shape[-1] * log(combine(ps.abs, scalar))
+    return sign * combine(ps.exp, log_size)
 
 
 def sparse_log_determinant(terms: SparseTerms) -> Node:
@@ -92,20 +77,19 @@ def sparse_log_determinant(terms: SparseTerms) -> Node:
     fixed = [constant(scalar) * part for scalar, part in terms if not scalar.sources]
     terms = [(literal(1.0), sum(fixed[1:], fixed[0])), *unknown] if fixed else unknown
     if len(terms) == 1 and unknown:
-        volume = combine(ps.mul, size, combine(ps.log, terms[0][0]))
-        return combine(ps.add, volume, sparse_log_determinant([(literal(1.0), terms[0][1])]))
+        return size * log(terms[0][0]) + sparse_log_determinant([(literal(1.0), terms[0][1])])
     dense = size <= _SMALL_MAP or max(part.nnz for _, part in terms) > _FILLED * size**2
     if dense and not unknown:
-        pivots = diagonals(cholesky(literal(terms[0][1].toarray())))
-        return combine(ps.mul, 2.0, reduced(combine(ps.log, pivots)))
+        return 2 * reduced(log(diagonals(cholesky(literal(terms[0][1].toarray())))))
     for (first, base), (second, other) in (terms, terms[::-1]) if dense and len(terms) == 2 else ():
         if base.count_nonzero() == size and ((diagonal := base.diagonal()) > 0).all():
             scaling = sparse.diags_array(diagonal**-0.5)
-            spectrum = Node(Eigenvalues(), [literal(scaling @ other @ scaling)], [size])
-            pivots = combine(ps.add, first, combine(ps.mul, second, spectrum))
-            return combine(ps.add, reduced(combine(ps.log, pivots)), np.log(diagonal).sum())
+            rows = abs(scaled := scaling @ other @ scaling).sum(axis=1)
+            if (_ROW_RATIO * rows[rows > 0] > rows.max()).all():
+                spectrum = Node(Eigenvalues(), [literal(scaled)], [size])
+                return reduced(log(first + second * spectrum)) + np.log(diagonal).sum()
     scalars = take(np.arange(len(terms)), *(cast(scalar, FLOAT) for scalar, _ in terms))
-    return Node(SparseLogSize(_SparseSums([part for _, part in terms])), [scalars], ())
+    return Node(SparseLogSize(SparseLogDeterminant([part for _, part in terms])), [scalars], ())
 
 
 def sparse_determinants(outputs: Iterable[Node]) -> set[Node]:
@@ -128,8 +112,11 @@ class Eigenvalues(Op):
         raise NotImplementedError
 
 
-class _SparseSums:
-    """Sparse symmetric matrices whose weighted sums share one symbolic factor."""
+class SparseLogDeterminant(pytensor_op.Op):
+    """Maps weights to the log determinant of a sum of sparse symmetric matrices, and its gradient.
+
+    All such sums share one symbolic factor.
+    """
 
     def __init__(self, matrices: list[sparse.csr_array]) -> None:
         self._halves = [sparse.tril(matrix, format="coo") for matrix in matrices]
@@ -148,11 +135,11 @@ class _SparseSums:
         return structure, places, entries, 2.0 - np.isin(places, structure.diagonal_places())
 
     @property
-    def work(self) -> float:
-        """The cost of one factorisation, in elementwise operations."""
+    def seconds(self) -> float:
+        """The cost of one factorisation."""
         structure = self._analysed[0]
-        arithmetic = _WORK_PER_ENTRY * structure.entries + _WORK_PER_FLOP * structure.flops
-        return _WORK_PER_FACTOR + arithmetic
+        storage = costs.DETERMINANT_CALL + costs.DETERMINANT_ENTRY * structure.entries
+        return storage + costs.DENSE_PRODUCT * structure.flops
 
     def evaluate(self, weights: Array, gradient: bool) -> Array:
         """Return for each row of weights the log determinant and, if asked, its derivatives."""
@@ -171,37 +158,8 @@ class _SparseSums:
                     inverse = counts * factor.selected_inverse[places]
                     results[member, 1:] = np.einsum("kj,j->k", entries, inverse)
 
-        chunks.run(fill, range(len(weights)), 1e-9 * self.work * len(weights))
+        chunks.run(fill, range(len(weights)), self.seconds * len(weights))
         return results
-
-
-@dataclass(eq=False)
-class SparseLogSize(Op):
-    """The log determinant of a sum of sparse matrices, or its gradient, given their weights."""
-
-    pattern: _SparseSums
-    gradient: bool = False
-    name = "a determinant"
-
-    def work(self, node: Node) -> float:
-        """Count the selected inverse as two more factorisations."""
-        return self.pattern.work * (3 if self.gradient else 1)
-
-    def run(self, weights: Array) -> Array:
-        """Factor each member."""
-        results = self.pattern.evaluate(weights, self.gradient)
-        return results[:, 1:] if self.gradient else results[:, 0]
-
-    def symbolic(self, weights: Any) -> Any:
-        """Call back to the sparse factor."""
-        return SparseLogDeterminant(self.pattern)(weights)[self.gradient]
-
-
-class SparseLogDeterminant(pytensor_op.Op):
-    """`SparseLogSize` for PyTensor: maps weights to the log determinant and its gradient."""
-
-    def __init__(self, pattern: _SparseSums) -> None:
-        self.pattern = pattern
 
     def make_node(self, weights: Any) -> Apply:
         """Declare the two outputs."""
@@ -209,7 +167,7 @@ class SparseLogDeterminant(pytensor_op.Op):
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         """Compute both outputs."""
-        [results] = self.pattern.evaluate(inputs[0][None], gradient=True)
+        [results] = self.evaluate(inputs[0][None], gradient=True)
         outputs[0][0], outputs[1][0] = np.array(results[0]), results[1:]
 
     def pullback(self, inputs: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
@@ -217,3 +175,25 @@ class SparseLogDeterminant(pytensor_op.Op):
         if isinstance(cotangents[1].type, DisconnectedType):
             return [cotangents[0] * outputs[1]]
         return [grad_not_implemented(self, 0, inputs[0])]
+
+
+@dataclass(eq=False)
+class SparseLogSize(Op):
+    """The log determinant of a sum of sparse matrices, or its gradient, given their weights."""
+
+    sums: SparseLogDeterminant
+    gradient: bool = False
+    name = "a determinant"
+
+    def work(self, node: Node) -> float:
+        """Count the selected inverse as two more factorisations."""
+        return self.sums.seconds / costs.ELEMENT * (3 if self.gradient else 1)
+
+    def run(self, weights: Array) -> Array:
+        """Factor each member."""
+        results = self.sums.evaluate(weights, self.gradient)
+        return results[:, 1:] if self.gradient else results[:, 0]
+
+    def symbolic(self, weights: Any) -> Any:
+        """Call back to the sparse factor."""
+        return self.sums(weights)[self.gradient]

@@ -11,6 +11,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import FLOAT, Node, Op
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, pick, repeated
 
 
@@ -26,13 +27,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clip": _clip,
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
-}
-# Nanoseconds for each element of an array in the cache, where that is well above one.
-_WORK = {
-    **dict.fromkeys(["exp", "expm1", "log", "log1p", "pow", "tanh", "arctan"], 2),
-    **dict.fromkeys(["sin", "cos", "sigmoid", "softplus", "log1mexp"], 10),
-    **dict.fromkeys(["erf", "erfc", "erfcx", "gammaln", "psi"], 20),
-    **dict.fromkeys(["betainc", "gammainc", "gammaincc", "ive", "kve"], 200),
 }
 
 
@@ -55,9 +49,9 @@ class Elementwise(Op):
 
     def work(self, node: Node) -> float:
         """Weigh by the function, and count Python's overhead where NumPy has none."""
-        return node.size * (
-            500 if isinstance(self.function, np.vectorize) else _WORK.get(self.name, 1)
-        )
+        in_python = isinstance(self.function, np.vectorize)
+        each = costs.PYTHON_ELEMENT if in_python else costs.ELEMENT_OF.get(self.name, costs.ELEMENT)
+        return node.size * (each / costs.ELEMENT)
 
     def run(self, *values: Any) -> Any:
         """Apply the function."""
@@ -117,17 +111,14 @@ def named(node: Node, name: str) -> bool:
 
 def _simplified(name: str, first: Node, *others: Node) -> Node | None:
     """Give each way of writing a square one spelling, and cancel a log against an exp."""
-    if (
-        name == "pow"
-        and not others[0].sources
-        and others[0].shape in (first.shape, (1,) * first.ndim)
-    ):
-        exponent = constant(others[0])
+    last = others[-1] if others else first
+    if name == "pow" and not last.sources and last.shape in (first.shape, (1,) * first.ndim):
+        exponent = constant(last)
         if (exponent == 2).all():
             return elementwise(ps.sqr, first)
         if (exponent == 1).all():
             return first
-    if (name == "mul" and others[0] is first) or (name == "sqr" and named(first, "abs")):
+    if (name == "mul" and last is first) or (name == "sqr" and named(first, "abs")):
         return elementwise(ps.sqr, first if name == "mul" else first.inputs[0])
     if name == "sqr" and named(first, "sqrt") and _sums_squares(first.inputs[0]):
         return first.inputs[0]

@@ -12,7 +12,7 @@ from pytensor.gradient import NullTypeGradError
 from scipy import sparse
 
 from pymc_lgs.graph import linalg, ops
-from pymc_lgs.graph.determinant import LogSize, SparseLogSize
+from pymc_lgs.graph.determinant import Determinant, SparseLogSize
 from pymc_lgs.graph.elementwise import Elementwise, elementwise
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered
 from pymc_lgs.graph.trace import Tracer, restate
@@ -24,23 +24,10 @@ def gradients(
     tracer: Tracer,
     guarded: bool = False,
 ) -> list[Node]:
-    """Return the derivative of a scalar with respect to each of `inputs`.
+    """Return the derivative of a scalar with respect to each input, or raise `UntraceableError`.
 
-    Parameters
-    ----------
-    seeds : sequence of tuple
-        The nodes that the scalar is a function of, each with the derivative with respect to it.
-    inputs : sequence of Node
-        Inputs of the graph.
-    tracer : Tracer
-        The one that made the graph.
-    guarded : bool
-        Whether zero times an infinite derivative is zero, as in a branch that is not taken.
-
-    Raises
-    ------
-    UntraceableError
-        If an operation on the way has no derivative.
+    `seeds` pair each node that the scalar is a function of with the derivative with respect to it.
+    If `guarded`, zero times an infinite derivative is zero, as in a branch that is not taken.
     """
     parts: dict[Node, list[Node]] = defaultdict(list)
     for node, adjoint in seeds:
@@ -145,9 +132,9 @@ def _(op: ops.CumSum, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
 
 
 @_pull_back.register
-def _(op: LogSize, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
+def _(op: Determinant, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
     [matrices], weight = node.inputs, ops.reshape(adjoint, (*node.shape, 1, 1))
-    return [(matrices, ops.combine(ps.mul, weight, linalg.transpose(linalg.inverse(matrices))))]
+    return [(matrices, weight * linalg.transpose(linalg.inverse(matrices)))]
 
 
 @_pull_back.register
@@ -155,8 +142,8 @@ def _(op: SparseLogSize, node: Node, adjoint: Node, tracer: Tracer) -> Adjoints:
     if op.gradient:
         raise UntraceableError("a sparse determinant has no second derivative")
     [weights] = node.inputs
-    slopes = Node(SparseLogSize(op.pattern, gradient=True), [weights], weights.shape)
-    return [(weights, ops.combine(ps.mul, adjoint, slopes))]
+    slopes = Node(SparseLogSize(op.sums, gradient=True), [weights], weights.shape)
+    return [(weights, adjoint * slopes)]
 
 
 @_pull_back.register

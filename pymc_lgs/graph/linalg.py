@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from pymc_lgs.factors.kernel import factorise
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered
-from pymc_lgs.graph.ops import Reshape, checked, combine, compare, move, padded, reshape
+from pymc_lgs.graph.ops import Reshape, checked, compare, move, padded, reshape
 from pymc_lgs.problem.fixed import KernelRoot
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
@@ -163,9 +163,9 @@ def matmul(left: Node, right: Node, from_chol: bool = False) -> Node:
     """Return the product of two stacks of matrices."""
     # Python reads `sd * L @ z` as `(sd * L) @ z`.
     if not from_chol and left.size > right.size and (scaled := as_multiple(left)):
-        return combine(ps.mul, scaled[0], matmul(scaled[1], right))
+        return scaled[0] * matmul(scaled[1], right)
     if not from_chol and right.size > left.size and (scaled := as_multiple(right)):
-        return combine(ps.mul, scaled[0], matmul(left, scaled[1]))
+        return scaled[0] * matmul(left, scaled[1])
     return _product((Outer if left.shape[-1] == 1 else MatMul)(from_chol), left, right)
 
 
@@ -207,7 +207,7 @@ def cholesky(matrix: Node) -> Node:
     if isinstance(core.op, MatMul) and core.op.from_chol:
         root = _given_root(core.inputs[0])
     elif (scaled := as_multiple(core)) is not None:
-        root = combine(ps.mul, elementwise(ps.sqrt, scaled[0]), cholesky(scaled[1]))
+        root = elementwise(ps.sqrt, scaled[0]) * cholesky(scaled[1])
     else:
         # The result of arithmetic is ours alone, whereas the user may yet change a given matrix.
         computed = core.op is not None and core.op.pointwise
@@ -224,7 +224,7 @@ def kernel_roots(outputs: Sequence[Node]) -> tuple[KernelRoot, ...]:
 
 def as_multiple(matrix: Node) -> tuple[Node, Node] | None:
     """Return a scalar that varies and a constant matrix whose product is `matrix`, if any."""
-    steps, rest = [], unpadded(matrix)
+    factor, rest = literal(1.0), unpadded(matrix)
     while rest.sources:
         if not (named(rest, "mul") or named(rest, "truediv")):
             return None
@@ -233,29 +233,19 @@ def as_multiple(matrix: Node) -> tuple[Node, Node] | None:
             inner, scalar = scalar, inner
         if scalar.size != 1:
             return None
-        steps.append((rest.op.scalar, reshape(scalar, ())))
-        rest = unpadded(inner)
-    if not steps:
-        return None
-    factor = literal(1.0)
-    for operation, scalar in steps:
-        factor = elementwise(operation, factor, scalar)
-    return factor, reshape(rest, matrix.shape)
+        factor, rest = elementwise(rest.op.scalar, factor, reshape(scalar, ())), unpadded(inner)
+    return (factor, reshape(rest, matrix.shape)) if matrix.sources else None
 
 
 def _given_root(root: Node) -> Node:
-    upper = np.triu_indices(root.shape[-1], 1)
+    upper = itemgetter((..., *np.triu_indices(root.shape[-1], 1)))
     if root.sources:
-        above = move(partial(_pick, upper), root)
+        above = move(upper, root)
         return checked(root, "`chol` is triangular", np.nan, compare(ps.eq, above, 0.0))
     value = constant(root)
-    if _pick(upper, value).any():
+    if upper(value).any():
         raise UntraceableError(
             "its `chol` is not lower triangular, and PyMC reads such a matrix in two different "
             "ways; pass `cov=A @ A.T`, or `lower=False` for an upper factor"
         )
     return literal(value * np.where(np.diagonal(value, 0, -2, -1) < 0, -1.0, 1.0)[..., None, :])
-
-
-def _pick(cells: tuple[Array, ...], matrices: Array) -> Array:
-    return matrices[..., cells[0], cells[1]]

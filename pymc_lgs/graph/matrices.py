@@ -1,8 +1,8 @@
 """Recognise a matrix that is diagonal, or sparse, whatever its inputs are."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
 from itertools import product
+from math import prod
 
 import numpy as np
 import pytensor.scalar as ps
@@ -34,9 +34,8 @@ _MASKS: dict[str, Callable[[Array, Array], Array]] = {
 
 def diagonal_of(matrices: Node) -> Node | None:
     """Return the diagonals of a stack of square matrices, or None if more may be filled."""
-    if not _is_diagonal(_filled(matrices) if matrices.sources else constant(matrices)):
-        return None
-    return diagonals(matrices)
+    filled = _filled(matrices) if matrices.sources else constant(matrices)
+    return diagonals(matrices) if _is_diagonal(filled) else None
 
 
 def diagonals(matrices: Node) -> Node:
@@ -48,14 +47,14 @@ def diagonals(matrices: Node) -> Node:
 
 def has_positive_diagonal(matrices: Node) -> Node:
     """Return whether each diagonal element is positive, or else zero whatever the inputs are."""
-    varying = np.diagonal(_filled(matrices), 0, -2, -1)
+    varying = np.linalg.diagonal(_filled(matrices))
     return ops.compare(ps.or_, ops.compare(ps.gt, diagonals(matrices), 0.0), ~varying)
 
 
 def _is_diagonal(values: Array) -> bool:
     if np.diagonal(values, -1, -2, -1).any():
         return False
-    return np.count_nonzero(values != 0) == np.count_nonzero(np.diagonal(values, 0, -2, -1))
+    return np.count_nonzero(values != 0) == np.count_nonzero(np.linalg.diagonal(values))
 
 
 def _filled(node: Node) -> Array:
@@ -164,7 +163,7 @@ def sparse_terms(matrix: Node) -> SparseTerms | None:
         return [n for n in node.inputs if n.size > 1] if node.sources else []
 
     for node in ordered([matrix], operands):
-        if node.shape[-2:] != shape or node.size != np.prod(shape):
+        if node.shape[-2:] != shape or node.size != prod(shape):
             return None
         terms = _polynomial(node, [found[n] for n in operands(node)])
         if terms is None or len(terms) > _MOST_TERMS:
@@ -172,8 +171,7 @@ def sparse_terms(matrix: Node) -> SparseTerms | None:
         found[node] = terms
     if not all(map(_is_symmetric, found[matrix].values())):
         return None
-    times = partial(ops.combine, ps.mul)
-    return [(reduce(times, key, literal(1.0)), part) for key, part in found[matrix].items()]
+    return [(prod(key, start=literal(1.0)), part) for key, part in found[matrix].items()]
 
 
 def _is_symmetric(matrix: sparse.csr_array) -> bool:
@@ -188,7 +186,7 @@ def _polynomial(node: Node, operands: list[_Polynomial]) -> _Polynomial | None:
     match node.operation, operands, scalars:
         case "reshape", [same], []:
             terms = list(same.items())
-        case "indexing", [mirror], [] if _transposes(node.op):
+        case "indexing", [mirror], [] if getattr(node.op.function, "func", None) is np.transpose:
             terms = [(key, part.T.tocsr()) for key, part in mirror.items()]
         case "neg", [right], []:
             terms = [(key, -part) for key, part in right.items()]
@@ -209,8 +207,3 @@ def _polynomial(node: Node, operands: list[_Polynomial]) -> _Polynomial | None:
         key = tuple(sorted(key, key=lambda scalar: scalar.serial))
         total[key] = total[key] + part if key in total else part
     return total
-
-
-def _transposes(op: ops.Move) -> bool:
-    """Whether a move of a single square matrix is the one that the rule for a transpose makes."""
-    return getattr(op.function, "func", None) is np.transpose

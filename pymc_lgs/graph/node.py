@@ -9,6 +9,7 @@ from operator import or_
 from typing import Any, ClassVar
 
 import numpy as np
+import pytensor.scalar as ps
 
 FLOAT = np.dtype(float)
 BOOL = np.dtype(bool)
@@ -53,20 +54,29 @@ class Op(ABC):
         """Apply the operation to PyTensor variables."""
 
 
+def _operator(scalar: Any, reflected: bool = False) -> Callable[..., "Node"]:
+    def apply(*operands: Any) -> "Node":
+        from pymc_lgs.graph.ops import combine  # which is built on this module
+
+        return combine(scalar, *(operands[::-1] if reflected else operands))
+
+    return apply
+
+
 class Node:
     """An array of known shape: a constant, an input, or an operation on other nodes.
 
-    Attributes
-    ----------
-    serial : int
-        Grows with each node made, so that it orders any graph.
-    sources : int
-        One bit for each input that the node's *values* depend on; 0 for a constant.
-    value : object
-        A constant's value, once something has asked for it.
+    `serial` grows with each node made, so that it orders any graph. `sources` has a bit for each
+    input that the node's *values* depend on. A constant has none, and gets its `value` when
+    something asks for it. Arithmetic on nodes, arrays and numbers gives new nodes, in float64.
     """
 
     __slots__ = ("dtype", "inputs", "op", "serial", "shape", "size", "sources", "value")
+    __array_ufunc__ = None  # so that an array on the left defers to the node
+    __add__, __radd__ = _operator(ps.add), _operator(ps.add, reflected=True)
+    __sub__, __rsub__ = _operator(ps.sub), _operator(ps.sub, reflected=True)
+    __mul__, __rmul__ = _operator(ps.mul), _operator(ps.mul, reflected=True)
+    __truediv__, __neg__ = _operator(ps.true_div), _operator(ps.neg)
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from scipy import sparse
 from pymc_lgs.graph.elementwise import cast, elementwise
 from pymc_lgs.graph.evaluate import constant, folded
 from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, literal, widened
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, counting
 
 # Rules go by name, so a reduction must not share one with the elementwise operation in it.
@@ -211,7 +212,7 @@ class Opaque(Op):
 
     def work(self, node: Node) -> float:
         """Count the call from Python too."""
-        return node.size + 20_000
+        return node.size + costs.PERFORM / costs.ELEMENT
 
     def run(self, *values: Any) -> Any:
         """Perform the operation on each member."""
@@ -336,3 +337,4 @@ def combine(scalar: Any, *operands: Any, dtype: np.dtype = FLOAT) -> Node:
 
 
 compare = partial(combine, dtype=BOOL)
+log = partial(combine, ps.log)

@@ -27,8 +27,8 @@ from pymc_lgs.graph.determinant import determinant
 from pymc_lgs.graph.elementwise import cast
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Nodes, literal, widened
+from pymc_lgs.graph.scan import vectorize
 from pymc_lgs.graph.trace import Tracer, opaque, translate
-from pymc_lgs.graph.vectorize import vectorize
 
 _ON_STACKS = (Det, Dot, Cholesky, MatrixInverse, Solve, SolveTriangular, CholeskySolve)
 
@@ -112,9 +112,8 @@ def _as_assumed(op: Any, matrix: Node) -> Node:
     band = {"diagonal": below == 0, "tridiagonal": abs(below) <= 1, "banded": below == below}
     if op.assume_a in band:
         return ops.combine(ps.switch, band[op.assume_a], matrix, 0.0)
-    return ops.combine(
-        ps.switch, below >= 0 if op.lower else below <= 0, matrix, linalg.transpose(matrix)
-    )
+    triangle = below >= 0 if op.lower else below <= 0
+    return ops.combine(ps.switch, triangle, matrix, linalg.transpose(matrix))
 
 
 @translate.register

@@ -27,6 +27,8 @@ from pymc_lgs.graph.stability import stabilised
 from pymc_lgs.graph.trace import Tracer, opaque, shape_varies, translate
 from pymc_lgs.runtime.arrays import Array
 
+_Fill = extra_ops.FillDiagonal | extra_ops.FillDiagonalOffset
+
 
 def _dtype(apply: Any) -> np.dtype:
     return widened(apply.outputs[0].type.dtype)
@@ -245,20 +247,16 @@ def _perform(apply: Any, settings: list[Any], *arrays: Array) -> Array:
     return storage[0][0]
 
 
-@translate.register(basic.ExtractDiag | basic.PermuteRowElements | extra_ops.Repeat)
+@translate.register(basic.ExtractDiag | basic.PermuteRowElements | extra_ops.Repeat | _Fill)
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
-    return [ops.move(partial(_perform, apply, _fixed(inputs[1:], str(op))), inputs[0])]
+    moved = 2 if isinstance(op, _Fill) else 1
+    return [ops.move(partial(_perform, apply, _fixed(inputs[moved:], str(op))), *inputs[:moved])]
 
 
 @translate.register(JoinDims | SplitDims)
 def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
     blank = np.broadcast_to(False, inputs[0].shape)
     return [ops.reshape(inputs[0], _perform(apply, _fixed(inputs[1:], str(op)), blank).shape)]
-
-
-@translate.register(extra_ops.FillDiagonal | extra_ops.FillDiagonalOffset)
-def _(op: Any, apply: Any, inputs: Nodes, tracer: Tracer) -> Nodes:
-    return [ops.move(partial(_perform, apply, _fixed(inputs[2:], str(op))), *inputs[:2])]
 
 
 def _index(op: Any, indices: Nodes) -> tuple | None:

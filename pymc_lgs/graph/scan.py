@@ -1,39 +1,89 @@
-"""Loops that carry a state from step to step."""
+"""Loops: those that carry a state from step to step, and those that are one more leading axis."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from pytensor.graph.replace import vectorize_graph
+from scipy import sparse
 
+from pymc_lgs.graph import ops
 from pymc_lgs.graph.evaluate import Evaluator
-from pymc_lgs.graph.node import Node, Op, sources_of
-from pymc_lgs.graph.ops import Input, move, take
-from pymc_lgs.graph.vectorize import vectorize
+from pymc_lgs.graph.node import Node, Op, ordered, sources_of
+from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
+
+
+def vectorize(outputs: Sequence[Node], stacks: Mapping[Node, Node], length: int) -> list[Node]:
+    """Return the outputs for `length` values at once of the inputs that `stacks` replaces."""
+    stacked = dict(stacks)
+    replaced = sources_of(stacks)
+
+    def lifted(node: Node) -> Node:
+        return stacked.get(node) or ops.reshape(node, (1, *node.shape))
+
+    for node in ordered(outputs, lambda n: n.inputs if n.sources & replaced else ()):
+        if node not in stacked and node.sources & replaced:
+            stacked[node] = _stack(node, [lifted(n) for n in node.inputs], length)
+    return [ops.broadcast(lifted(node), (length, *node.shape)) for node in outputs]
+
+
+def _stack(node: Node, inputs: list[Node], length: int) -> Node:
+    shape = (length, *node.shape)
+    match op := node.op:
+        case ops.Input():
+            return Node(op, (), shape, node.dtype, node.sources)
+        case ops.Check():
+            return Node(op, [ops.broadcast(inputs[0], shape), *inputs[1:]], shape, node.dtype)
+        case ops.Reshape():
+            return ops.reshape(inputs[0], shape)
+        case ops.Linear():
+            return ops.linear(sparse.kron(sparse.eye_array(length), op.matrix), inputs[0], shape)
+        case ops.Move():
+            source = np.searchsorted(op.starts, op.positions, side="right") - 1
+            starts = np.cumsum([0, *(n.size for n in inputs)])
+            strides = np.diff(op.starts) * [n.shape[0] > 1 for n in inputs]
+            first = op.positions - op.starts[source] + starts[source]
+            return ops.take(first + np.multiply.outer(np.arange(length), strides[source]), *inputs)
+    return Node(op if op.any_leading_axes else Stacked(op, length), inputs, shape, node.dtype)
+
+
+@dataclass(eq=False)
+class Stacked(Op):
+    """Any operation, applied along one more leading axis."""
+
+    op: Op
+    length: int
+
+    def __post_init__(self) -> None:
+        self.name = self.op.name
+
+    def run(self, *values: Array) -> Array:
+        """Treat the new axis as part of the batch."""
+        leading = (max(map(len, values)), self.length)
+        merged = [
+            np.broadcast_to(v, leading + v.shape[2:]).reshape(-1, *v.shape[2:]) for v in values
+        ]
+        out = self.op.run(*merged)
+        return out.reshape(leading + out.shape[1:])
+
+    def symbolic(self, *variables: Any) -> Any:
+        """Leave the new axis to PyTensor."""
+        cores = [variable[0].type() for variable in variables]
+        return vectorize_graph(self.op.symbolic(*cores), dict(zip(cores, variables)))
 
 
 @dataclass(eq=False)
 class Recurrence:
     """The body of a scan, and what it is run on.
 
-    Attributes
-    ----------
-    steps : int
-        How often the body runs.
-    sequences, buffers, fixed : list of Node
-        The arrays read a row at a time, the states with their initial rows set, and the rest.
-    taps : list of tuple of int
-        For each state, the negative lags that the body reads.
-    body_inputs : list of Node
-        A row of each sequence, then each tap of each state. The body reads `fixed` directly.
-    body_outputs : list of Node
-        The next row of each state, then the outputs that are not fed back.
-    state_bit : int
-        The source bit that marks whatever depends on `states`.
-    outputs : list of Node
-        The nodes that run the loop.
+    `sequences` are read a row at a time, and `fixed` whole. `buffers` are the states with their
+    initial rows set, and `taps` the negative lags at which each is read. `body_inputs` are a row of
+    each sequence, then each tap of each state. `body_outputs` are the next row of each state, then
+    those that are not fed back. `state_bit` marks what depends on `states`; `outputs` run the loop.
     """
 
     steps: int
@@ -76,11 +126,11 @@ class Recurrence:
             positions = np.arange(buffer.size).reshape(buffer.shape)
             computed = buffer.size + np.arange(rows[k].size).reshape(rows[k].shape)
             positions[depth : depth + self.steps] = computed
-            rows[k] = take(positions, buffer, rows[k])
+            rows[k] = ops.take(positions, buffer, rows[k])
         return rows
 
     def _window(self, node: Node, start: int) -> Node:
-        return move(itemgetter(slice(start, start + self.steps)), node)
+        return ops.move(itemgetter(slice(start, start + self.steps)), node)
 
     @cached_property
     def body(self) -> Evaluator:
@@ -112,7 +162,7 @@ class Recurrence:
 
 
 @dataclass(eq=False)
-class State(Input):
+class State(ops.Input):
     """One whole trajectory of a `Recurrence`."""
 
     recurrence: Recurrence
@@ -130,7 +180,7 @@ class Loop(Op):
 
     def work(self, node: Node) -> float:
         """Count Python's overhead at each step too, spread over a typical batch."""
-        return self.recurrence.steps * (self.recurrence.body.work + 200)
+        return self.recurrence.steps * (self.recurrence.body.work + costs.SCAN_STEP / costs.ELEMENT)
 
     def run(self, *values: Array) -> Array:
         """Run the loop."""

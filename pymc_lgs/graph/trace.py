@@ -35,10 +35,7 @@ type Copies = dict[int, tuple[Array, Array]]
 class Tracer:
     """Maps PyTensor variables to nodes. Shared data is read when it is first met.
 
-    Attributes
-    ----------
-    nodes : dict
-        What each variable traced so far stands for. Set an entry to give a variable a meaning.
+    Set an entry of `nodes`, which holds all that is traced so far, to give a variable a meaning.
     """
 
     def __init__(self, outer: "Tracer | None" = None) -> None:

@@ -75,19 +75,10 @@ def packed_factor(name: str, shape: Shape, tracer: Tracer) -> Coordinates:
     row, column = np.tril_indices(isqrt(2 * shape[0]))
     diagonal, same_row = row == column, row[:, None] == row
     free = tracer.input(name, shape)
-    rise = combine(ps.sub, np.log(2), free)
-    log_sech = combine(ps.sub, rise, combine(ps.softplus, combine(ps.mul, -2.0, free)))
+    log_sech = np.log(2) - free - combine(ps.softplus, -2 * free)
+    log_sd = linear(same_row & diagonal, free, shape)
     # What the entries before it have left of its row's length.
-    log_room = combine(
-        ps.add,
-        linear(same_row & diagonal, free, shape),
-        linear(same_row & (column < column[:, None]), log_sech, shape),
-    )
+    log_room = log_sd + linear(same_row & (column < column[:, None]), log_sech, shape)
     share = combine(ps.switch, diagonal, 1.0, combine(ps.tanh, free))
-    jacobian = combine(
-        ps.switch,
-        diagonal,
-        combine(ps.mul, row + 1.0, free),
-        combine(ps.mul, row - column, log_sech),
-    )
-    return Coordinates(free, combine(ps.mul, share, combine(ps.exp, log_room)), jacobian)
+    jacobian = combine(ps.switch, diagonal, (row + 1.0) * free, (row - column) * log_sech)
+    return Coordinates(free, share * combine(ps.exp, log_room), jacobian)

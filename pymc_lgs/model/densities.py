@@ -25,7 +25,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.internals import is_zero_sum_check
-from pymc_lgs.graph.node import Node, UntraceableError, ordered
+from pymc_lgs.graph.node import Node, UntraceableError, ordered, sources_of
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.runtime.arrays import Array
 
@@ -62,7 +62,8 @@ def log_densities(
     """
     apply = rvs[0].owner
     parameters = [tracer(variable) for variable in apply.inputs]
-    if _is_plain(apply.op) and not any(node.sources & RANDOM for node in parameters):
+    plain = isinstance(apply.op, RandomVariable) and _is_built_in(apply.op)
+    if plain and not (_reads_constants(apply.op) or sources_of(parameters) & RANDOM):
         types = tuple(variable.type for variable in apply.inputs)
         blanks, values, logps = _template(apply.op, types, rvs[0].type, pytensor.config.floatX)
         arguments = dict(zip(blanks, parameters))
@@ -75,7 +76,8 @@ def log_densities(
         values, logps = derivation.values, derivation.logps
         arguments = {blank: tracer(variable) for blank, variable in derivation.blanks.items()}
     if sums_to_zero:
-        logps = _without_zero_sum_check(logps)
+        checks = {v: v.owner.inputs[0] for v in ancestors(logps) if is_zero_sum_check(v)}
+        logps = [graph_replace(checks.get(v, v), checks, strict=False) for v in logps]
     return tracer.call(logps, arguments | dict(zip(values, at or map(tracer, rvs))))
 
 
@@ -88,10 +90,6 @@ def _is_unnamed_draw(variable: Any, tracer: Tracer) -> bool:
     # The point mass in a zero-inflated mixture is a draw too, though it has no generator.
     point_mass = variable.owner and isinstance(variable.owner.op, DiracDeltaRV)
     return (bool(point_mass) and variable.name is None) or bool(tracer(variable).sources & RANDOM)
-
-
-def _is_plain(op: Any) -> bool:
-    return isinstance(op, RandomVariable) and _is_built_in(op) and not _reads_constants(op)
 
 
 def _reads_constants(op: Any) -> bool:
@@ -158,8 +156,3 @@ def _is_setting(variable: Any, node: Node) -> bool:
     """Whether this is a size, an axis or the like, whose value a derivation may need to see."""
     small_integer = node.dtype.kind in "iub" and node.size <= 8 and not node.sources
     return small_integer and type(variable.type) is pt.TensorType
-
-
-def _without_zero_sum_check(logps: list[Any]) -> list[Any]:
-    checks = {v: v.owner.inputs[0] for v in ancestors(logps) if is_zero_sum_check(v)}
-    return [checks[v] if v in checks else graph_replace(v, checks, strict=False) for v in logps]

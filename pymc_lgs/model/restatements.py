@@ -11,21 +11,14 @@ from pymc.distributions.multivariate import CARRV, MatrixNormalRV
 from pytensor.tensor.random.basic import MvNormalRV
 from scipy import sparse
 
-from pymc_lgs.graph import linalg
+from pymc_lgs.graph import linalg, matrices
 from pymc_lgs.graph.determinant import sparse_log_determinant
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.matrices import (
-    SparseTerms,
-    diagonal_of,
-    has_positive_diagonal,
-    sparse_constant,
-    sparse_terms,
-)
 from pymc_lgs.graph.node import Node, Shape, literal
-from pymc_lgs.graph.ops import checked, combine, compare, linear, move, reduced, reshape
+from pymc_lgs.graph.ops import checked, combine, compare, linear, log, move, reduced, reshape
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.model.coordinates import Coordinates
-from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI
 from pymc_lgs.runtime.memory import SMALLER_MATRIX, require_memory
 
 _KERNEL_SIZE = 10
@@ -38,7 +31,7 @@ def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
         return None
     mean, cov = parameters
     scales, mixing = root = _root(cov)
-    pivots = [scales, mixing and move(_diagonal, mixing)]
+    pivots = [scales, mixing and move(np.linalg.diagonal, mixing)]
     if any(part and not part.sources and np.isnan(constant(part)).any() for part in pivots):
         raise ValueError("its covariance is not positive semi-definite")
     # A small covariance that inverts well keeps a chain of such variables sparse.
@@ -48,8 +41,8 @@ def whitened(rv: Any, shape: Shape, tracer: Tracer) -> Coordinates | None:
     if mixing is not None:
         spread = reshape(linalg.matmul(mixing, reshape(free, (*shape, 1))), shape)
     if scales is not None:
-        spread = combine(ps.mul, scales, spread)
-    return Coordinates(free, combine(ps.add, mean, spread), _bounded(_standard_normal(free), cov))
+        spread = scales * spread
+    return Coordinates(free, mean + spread, _bounded(_standard_normal(free), cov))
 
 
 def _bounded(density: Node, cov: Node) -> Node:
@@ -58,7 +51,7 @@ def _bounded(density: Node, cov: Node) -> Node:
     # A kernel's diagonal is costly to single out, and its factor is NaN where that is negative.
     if not given.sources or (given is linalg.unpadded(cov) and _root(cov).scales is None):
         return density
-    return checked(density, "posdef covariance", -np.inf, has_positive_diagonal(given))
+    return checked(density, "posdef covariance", -np.inf, matrices.has_positive_diagonal(given))
 
 
 def _as_given(cov: Node) -> Node:
@@ -78,24 +71,22 @@ def _root(cov: Node) -> _Root:
     """Keep what scales a covariance apart, so that no matrix changes with it."""
     given = _as_given(cov)
     from_chol = given is not linalg.unpadded(cov)
-    if (diagonal := diagonal_of(given)) is not None:
-        if from_chol:
-            return _Root(combine(ps.abs, diagonal), None)
-        return _Root(combine(ps.sqrt, diagonal), None)
+    to_sd = ps.abs if from_chol else ps.sqrt
+    if (diagonal := matrices.diagonal_of(given)) is not None:
+        return _Root(combine(to_sd, diagonal), None)
     if (multiple := linalg.as_multiple(given)) is None:
         return _Root(None, linalg.cholesky(cov))
     scalar, rest = multiple
     if from_chol:
-        mixing = linalg.cholesky(linalg.matmul(rest, linalg.transpose(rest), True))
-        return _Root(combine(ps.abs, scalar), mixing)
-    return _Root(combine(ps.sqrt, scalar), linalg.cholesky(rest))
+        rest = linalg.matmul(rest, linalg.transpose(rest), from_chol=True)
+    return _Root(combine(to_sd, scalar), linalg.cholesky(rest))
 
 
 def _is_nearly_singular(root: _Root) -> bool:
     """Whether a constant part of the root is."""
     scales, mixing = (None if not part or part.sources else constant(part) for part in root)
     if mixing is not None:
-        return not (_diagonal(mixing) ** 2 > 1e-6 * (mixing**2).sum(axis=-1)).all()
+        return not (np.linalg.diagonal(mixing) ** 2 > 1e-6 * (mixing**2).sum(axis=-1)).all()
     return scales is not None and not scales.all()
 
 
@@ -111,18 +102,16 @@ def restated_density(rv: Any, tracer: Tracer) -> Node | None:
         return _matrix_normal(tracer(rv), *(tracer(v) for v in rv.owner.inputs[2:]))
     if (parameters := _mv_normal_parameters(rv, tracer)) is None:
         return None
-    delta, cov = combine(ps.sub, tracer(rv), parameters[0]), parameters[1]
+    delta, cov = tracer(rv) - parameters[0], parameters[1]
     if (precision := _precision(cov)) is None:
         scales, mixing = _root(cov)
         return None if scales is None else _bounded(_by_root(delta, scales, mixing), cov)
-    if (terms := sparse_terms(precision)) and _suits_sparse_factor(terms):
+    if (terms := matrices.sparse_terms(precision)) and _suits_sparse_factor(terms):
         return _by_sparse_precision(delta, terms)
-    if (diagonal := diagonal_of(precision)) is not None:
+    if (diagonal := matrices.diagonal_of(precision)) is not None:
         density = _by_root(delta, combine(ps.reciprocal, combine(ps.sqrt, diagonal)), None)
     else:
-        density = _by_precision(
-            delta, *(linalg.as_multiple(precision) or (literal(1.0), precision))
-        )
+        density = _by_precision(delta, precision)
     return _bounded(density, cov)
 
 
@@ -131,22 +120,23 @@ def _by_root(delta: Node, scales: Node, mixing: Node | None) -> Node:
     if mixing is not None:
         column = linalg.solve(mixing, reshape(delta, (*delta.shape, 1)), "lower")
         delta = reshape(column, column.shape[:-1])
-        pivots = combine(ps.mul, scales, move(_diagonal, mixing))
-    white = _standard_normal(combine(ps.true_div, delta, scales))
-    density = reduced(combine(ps.sub, white, combine(ps.log, pivots)), [-1])
+        pivots = scales * move(np.linalg.diagonal, mixing)
+    white = _standard_normal(delta / scales)
+    density = reduced(white - log(pivots), [-1])
     return checked(density, "posdef covariance", -np.inf, compare(ps.gt, pivots, 0.0))
 
 
-def _by_precision(delta: Node, scalar: Node, matrix: Node) -> Node:
+def _by_precision(delta: Node, precision: Node) -> Node:
+    scalar, matrix = linalg.as_multiple(precision) or (literal(1.0), precision)
     column = reshape(delta, (*delta.shape, 1))
-    form = reduced(combine(ps.mul, column, linalg.matmul(matrix, column)), [-2, -1])
-    pivots = combine(ps.mul, combine(ps.sqrt, scalar), move(_diagonal, linalg.cholesky(matrix)))
-    scale = reduced(combine(ps.sub, combine(ps.log, pivots), LOG_ROOT_2PI), [-1])
-    density = combine(ps.sub, scale, combine(ps.mul, 0.5, scalar, form))
+    form = reduced(column * linalg.matmul(matrix, column), [-2, -1])
+    pivots = combine(ps.sqrt, scalar) * move(np.linalg.diagonal, linalg.cholesky(matrix))
+    scale = reduced(log(pivots) - LOG_ROOT_2PI, [-1])
+    density = scale - 0.5 * scalar * form
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, pivots, 0.0))
 
 
-def _suits_sparse_factor(terms: SparseTerms) -> bool:
+def _suits_sparse_factor(terms: matrices.SparseTerms) -> bool:
     if not any(sparse.tril(part, -1).count_nonzero() for _, part in terms):
         return False
     # Whether a singular matrix passes is down to rounding, and PyMC's is that of a dense factor.
@@ -154,13 +144,10 @@ def _suits_sparse_factor(terms: SparseTerms) -> bool:
     return len(terms) > 1 or bool(np.isfinite(constant(sparse_log_determinant(unit))))
 
 
-def _by_sparse_precision(delta: Node, terms: SparseTerms) -> Node:
-    forms = (
-        combine(ps.mul, scalar, reduced(combine(ps.mul, delta, _times(part, delta)), [-1]))
-        for scalar, part in terms
-    )
-    scale = combine(ps.sub, sparse_log_determinant(terms), 2 * LOG_ROOT_2PI * delta.shape[-1])
-    density = combine(ps.mul, 0.5, combine(ps.sub, scale, combine(ps.add, *forms)))
+def _by_sparse_precision(delta: Node, terms: matrices.SparseTerms) -> Node:
+    forms = [scalar * reduced(delta * _times(part, delta), [-1]) for scalar, part in terms]
+    scale = sparse_log_determinant(terms) - 2 * LOG_ROOT_2PI * delta.shape[-1]
+    density = 0.5 * (scale - combine(ps.add, *forms))
     return checked(density, "posdef precision", -np.inf, compare(ps.gt, scale, -np.inf))
 
 
@@ -171,21 +158,16 @@ def _times(matrix: sparse.csr_array, vectors: Node) -> Node:
 
 
 def _standard_normal(value: Node) -> Node:
-    return combine(ps.sub, combine(ps.mul, -0.5, combine(ps.sqr, value)), LOG_ROOT_2PI)
+    return -0.5 * combine(ps.sqr, value) - LOG_ROOT_2PI
 
 
 def _matrix_normal(value: Node, mean: Node, row_root: Node, column_root: Node) -> Node:
     """A sum of squares, where PyMC takes the trace of a matrix of products."""
-    white = linalg.solve(row_root, combine(ps.sub, value, mean), "lower")
+    white = linalg.solve(row_root, value - mean, "lower")
     white = linalg.solve(column_root, linalg.transpose(white), "lower")
-    rows, columns = (combine(ps.log, move(_diagonal, root)) for root in (row_root, column_root))
-    scales = reshape(rows, (*rows.shape[:-1], 1, -1)), reshape(columns, (*columns.shape, 1))
-    half_squares = combine(ps.mul, 0.5, combine(ps.sqr, white))
-    return combine(ps.neg, combine(ps.add, half_squares, *scales, LOG_ROOT_2PI))
-
-
-def _diagonal(matrices: Array) -> Array:
-    return np.diagonal(matrices, 0, -2, -1)
+    rows, columns = (log(move(np.linalg.diagonal, root)) for root in (row_root, column_root))
+    scales = reshape(rows, (*rows.shape[:-1], 1, -1)) + reshape(columns, (*columns.shape, 1))
+    return _standard_normal(white) - scales
 
 
 def _mv_normal_parameters(rv: Any, tracer: Tracer) -> tuple[Node, Node] | None:
@@ -206,13 +188,13 @@ def _precision(cov: Node) -> Node | None:
 
 
 def _require_symmetric(given: Node) -> None:
-    if diagonal_of(given) is not None:
+    if matrices.diagonal_of(given) is not None:
         return
     require_memory(3 * given.size, f"A covariance of shape {given.shape}", SMALLER_MATRIX)
-    matrices = constant(given)
-    scale = np.sqrt(abs(_diagonal(matrices)))
+    values = constant(given)
+    scale = np.sqrt(abs(np.linalg.diagonal(values)))
     # Wide enough for a matrix that was computed in float32.
-    if (abs(matrices - matrices.mT) > 1e-6 * scale[..., None] * scale[..., None, :]).any():
+    if (abs(values - values.mT) > 1e-6 * scale[..., None] * scale[..., None, :]).any():
         raise ValueError("its covariance or precision is not symmetric")
 
 
@@ -221,7 +203,7 @@ def _car(value: Node, mean: Node, neighbours: Node, alpha: Node, tau: Node) -> N
     size = value.shape[-1]
     if neighbours.sources or neighbours.size != size**2 or alpha.size != 1 or tau.size != 1:
         return None
-    weights, alpha, tau = sparse_constant(neighbours), reshape(alpha, ()), reshape(tau, ())
+    weights, alpha, tau = matrices.sparse_constant(neighbours), reshape(alpha, ()), reshape(tau, ())
     degrees = weights.sum(axis=0)
     if abs(weights - weights.T).max() > 1e-8 or (degrees <= 0).any():
         raise ValueError("its `W` must be symmetric and give every node a neighbour")
@@ -231,16 +213,9 @@ def _car(value: Node, mean: Node, neighbours: Node, alpha: Node, tau: Node) -> N
     tau = checked(tau, "-1 < alpha < 1, tau > 0", np.nan, *limits)
 
     # `D - alpha W` is `(1 - alpha) D + alpha (D - W)`: squares of values, and of their differences.
-    delta, edges = combine(ps.sub, value, mean), sparse.tril(weights, -1, "coo")
-    own, steps = (
-        reduced(combine(ps.mul, weight, combine(ps.sqr, rows)), [-1])
-        for weight, rows in [
-            (degrees, delta),
-            (edges.data, _times(eye[edges.row] - eye[edges.col], delta)),
-        ]
-    )
-    own = combine(ps.mul, combine(ps.sub, 1.0, alpha), own)
-    form = combine(ps.mul, tau, combine(ps.add, own, combine(ps.mul, alpha, steps)))
-    scale = combine(ps.add, combine(ps.mul, size, combine(ps.log, tau)), log_det)
-    density = combine(ps.mul, 0.5, combine(ps.sub, scale, form))
+    delta, edges = value - mean, sparse.tril(weights, -1, "coo")
+    differences = _times(eye[edges.row] - eye[edges.col], delta)
+    own = reduced(degrees * combine(ps.sqr, delta), [-1])
+    shared = reduced(edges.data * combine(ps.sqr, differences), [-1])
+    density = 0.5 * (size * log(tau) + log_det - tau * ((1 - alpha) * own + alpha * shared))
     return checked(density, "-1 < alpha < 1, tau > 0", -np.inf, *limits)

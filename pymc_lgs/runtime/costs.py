@@ -18,6 +18,19 @@ DENSE_PRODUCT = 3e-11
 """One multiplication and addition in a product of large matrices."""
 DENSE_SPEEDUP = 6
 """How much quicker than sparse entries those of a thin dense matrix multiply."""
+ELEMENT_OF = {
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "pow", "tanh", "arctan"], 2e-9),
+    **dict.fromkeys(["sin", "cos", "sigmoid", "softplus", "log1mexp"], 1e-8),
+    **dict.fromkeys(["erf", "erfc", "erfcx", "gammaln", "psi"], 2e-8),
+    **dict.fromkeys(["betainc", "gammainc", "gammaincc", "ive", "kve"], 2e-7),
+}
+"""One element of the functions that take well above `ELEMENT`, rounded into four classes."""
+PYTHON_ELEMENT, PERFORM = 5e-7, 2e-5
+"""One element of `np.vectorize`, and one `perform`: about four times those of `erf` and `sort`."""
+SCAN_STEP = 2e-7
+"""Python's share of one step of a scan, 8e-6 for a short body, spread over a batch of 40."""
+DETERMINANT_CALL, DETERMINANT_ENTRY = 5e-5, 6e-9
+"""One sparse log determinant, and each entry of its factor: fitted to lattices of 10² to 200²."""
 
 LEVEL, LEVEL_PAIR = 2e-7, 2e-9
 """One level of an `EliminationPlan` for one member of a batch, and one product in it."""

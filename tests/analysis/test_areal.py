@@ -97,6 +97,16 @@ def test_indefinite_precision_has_no_density_and_marginalize_agrees(any_size):
     assert_allclose(small.compile_dlogp(mode=PYTHON)(point), slopes)
 
 
+@pytest.mark.parametrize("vague", [1e-4, 1e-12, 1e-16])
+def test_a_few_vague_elements_cost_no_digits(vague):
+    ridge = np.diag(np.where(np.arange(SIZE) % 20 == 7, vague, 1.0))
+
+    def precision(alpha, tau):
+        return ridge + tau * (D - W)
+
+    check(lambda *both: pm.MvNormal("u", MEAN, tau=precision(*both)), precision, Y[0])
+
+
 def test_a_large_map_is_never_dense():
     size = 100_000
     chain = sparse.diags([1.0, 1.0], [-1, 1], (size, size), "csr")
@@ -119,13 +129,13 @@ def test_draws_of_the_field_need_no_determinant(monkeypatch):
         field = pm.CAR("u", MEAN, W, pm.Uniform("alpha"), 2.0)
         pm.Normal("y", field, 0.5, observed=Y[0])
     trace = xr.Dataset({"alpha": (("chain", "draw"), np.linspace(0.8, 0.8001, 4000)[None])})
-    counts, evaluate = [], determinant._Pattern.evaluate
+    counts, evaluate = [], determinant.SparseLogDeterminant.evaluate
 
     def counted(pattern, weights, gradient):
         counts.append(len(weights))
         return evaluate(pattern, weights, gradient)
 
-    monkeypatch.setattr(determinant._Pattern, "evaluate", counted)
+    monkeypatch.setattr(determinant.SparseLogDeterminant, "evaluate", counted)
     trace = xr.DataTree.from_dict({"posterior": trace.assign_coords(chain=[0], draw=range(4000))})
     draws = lgs.recover(trace, model, random_seed=0).posterior["u"][0]
     cov = np.linalg.inv(2 * (D - 0.8 * W) + 4 * EYE)
