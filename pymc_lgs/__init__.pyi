@@ -7,14 +7,14 @@ from .errors import NotConjugateError as NotConjugateError
 from .errors import TooLargeError as TooLargeError
 from .errors import UnidentifiedError as UnidentifiedError
 from .gaussian import Gaussian as Gaussian
-from .inference.analyze import Analysis as Analysis
-from .inference.analyze import analyze as analyze
 from .inference.exact import posterior as posterior
 from .inference.exact import prior as prior
 from .inference.marginalize import marginalize as marginalize
 from .inference.marginalize import recover as recover
 from .inference.posterior import Posterior as Posterior
 from .inference.posterior import posterior_from_record as posterior_from_record
+from .inference.sample import Analysis as Analysis
+from .inference.sample import analyze as analyze
 from .inference.sample import sample as sample
 from .plots.pictures import plot_band as plot_band
 from .plots.pictures import plot_ellipses as plot_ellipses

@@ -55,16 +55,10 @@ class SplitModel:
 
     ``theta`` is the unconstrained coordinates of the remaining variables, end to end. Methods take
     a batch of them, one in each row. `gaussian` names the variables in which the density is
-    quadratic, `terms` is a part of it to use in place of the whole, and the rest is `Extraction`'s.
+    quadratic, and `terms` is a part of it to use in place of the whole.
 
-    Attributes
-    ----------
-    latents, hyperparameters : list of Variable
-        The Gaussian variables and the others.
-    problem : ParametricProblem
-        The terms that involve a latent.
-    rest : Node
-        The sum of the other terms; minus infinity where a check on any term fails.
+    `latents` are those variables, and `hyperparameters` the others. `problem` holds the terms that
+    involve a latent. `rest` is the sum of the others: minus infinity where any term's check fails.
     """
 
     def __init__(

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from math import prod
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pytensor
-import xarray as xr
 from pymc.distributions.continuous import InterpolatedRV
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.multivariate import StickBreakingWeightsRV
@@ -29,7 +27,6 @@ from pymc_lgs.graph.degree import Degrees
 from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.node import FLOAT, Node, Shape, UntraceableError, ordered, sources_of
 from pymc_lgs.graph.trace import RANDOM, Tracer
-from pymc_lgs.inference.results import Labels
 from pymc_lgs.model.lineage import all_inputs, is_shared_array
 from pymc_lgs.model.traced import TracedModel, UnreadableModelError, Variable
 from pymc_lgs.newdata import continuation
@@ -53,18 +50,9 @@ def require_counts(**counts: object) -> None:
 class Recorder:
     """Computes named variables, Deterministics included, for batches of draws, and stores them.
 
-    It holds `count` draws in all, and draws the predictive variables with `rng`.
-
-    Attributes
-    ----------
-    wanted : ndarray
-        The positions of the unknowns that `record` must be given, in order.
-    needs : list of Node
-        The functions of the hyperparameters that it must be given.
-    width : int
-        The number of elements that one draw takes up on the way.
-    filled : int
-        The number of draws recorded so far.
+    `record` must be given the unknowns at the positions `wanted`, and `needs`, which are functions
+    of the hyperparameters. One draw takes up `width` elements on the way, and `filled` of the
+    `count` draws have been recorded. The predictive variables are drawn with `rng`.
     """
 
     def __init__(
@@ -86,12 +74,9 @@ class Recorder:
             self._forward = Forward(traced, self._later)
             outputs += [variable.value for variable in self._forward.parents]
 
-        def mixed(node: Node) -> bool:
-            return bool(node.sources & split.latent_bits)
-
-        implied = split.extraction.implied
+        implied, bits = split.extraction.implied, split.latent_bits
         known: dict[Node, Any] = split.recovered if implied else _selections(split, outputs)
-        below = ordered(outputs, lambda n: n.inputs if mixed(n) and n not in known else ())
+        below = ordered(outputs, lambda n: n.inputs if n.sources & bits and n not in known else ())
         self._read = read = {node: known[node] for node in below if node in known}
         self._table = split.table_nodes if read and implied else []
         used = np.zeros(split.problem.size + 1, bool)  # the last is the constant's
@@ -100,7 +85,7 @@ class Recorder:
         self.wanted, self._places = np.flatnonzero(used[:-1]), used.cumsum() - 1
         self._places[-1] = len(self.wanted)
 
-        self.needs = [*self._table, *(n for n in below if n.sources and not mixed(n))]
+        self.needs = [*self._table, *(n for n in below if n.sources and not n.sources & bits)]
         self._plan = Evaluator(outputs, [*self.needs[len(self._table) :], *read])
         held = [*self.needs, *(nodes[name] for name in nodes.keys() & self._later)]
         self.width = 1 + len(self.wanted) + self._plan.width + sum(node.size for node in held)
@@ -207,7 +192,7 @@ class Forward:
     """
 
     def __init__(self, traced: TracedModel, names: Sequence[str]) -> None:
-        model, self._traced, self._names = traced.model, traced, names
+        model, self._names = traced.model, names
         fitted = [variable.rv for variable in traced.variables.values()]
         outputs = [model.named_vars[name] for name in names]
         above = set(ancestors(outputs, [*fitted, *model.observed_RVs]))
@@ -233,21 +218,6 @@ class Forward:
             computed = self._compute(batches[len(values) :], count, rng)
             values |= {variable.name: batch for variable, batch in zip(self._others, computed)}
         return [values[name] for name in self._names]
-
-    def added_to(self, posterior: xr.Dataset, rng: np.random.Generator) -> xr.Dataset:
-        """Return a sampler's draws of `parents`, and of anything else, with the named variables."""
-        shape = posterior.sizes["chain"], posterior.sizes["draw"]
-        given = [
-            posterior[rv.name].to_numpy().astype(value.dtype).reshape(prod(shape), *value.shape)
-            for rv, _, value, _ in self.parents
-        ]
-        variables = self._traced.model.named_vars
-        arrays = {
-            name: batch.reshape(*shape, *batch.shape[1:]).astype(variables[name].dtype, copy=False)
-            for name, batch in zip(self._names, self.draw(given, prod(shape), rng))
-        }
-        added = Labels(self._traced).dataset(arrays, True)
-        return posterior.assign(added.drop_vars(list(posterior.coords), errors="ignore"))
 
 
 def _drawn(variable: Variable, terms: list[Node], traced: TracedModel) -> Iterator[Fresh]:

@@ -112,8 +112,7 @@ class Samplers:
 
     def by_hamiltonian(self, may_diverge: bool) -> xr.DataTree:
         """Draw by many Hamiltonian walkers, or raise `SamplerFailed`."""
-        allowed = max(_MOST_DIVERGENT * self._count, 2) if may_diverge else 0
-        return self._completed(partial(self._hamiltonian, allowed), self.hamiltonian_seconds())
+        return self._completed(partial(self._hamiltonian, may_diverge), self.hamiltonian_seconds())
 
     def _in_all(self, seconds: float) -> float:
         """Add the time for the latents to that of a sampler."""
@@ -166,7 +165,7 @@ class Samplers:
         attrs = {"interpolation_error": error, "tuning_steps": 0, "modes": len(modes)}
         return run.theta, stats, attrs, found.doubt(run.log_integral)
 
-    def _hamiltonian(self, allowed: float, seconds: float, progress: Report) -> Drawn:
+    def _hamiltonian(self, may_diverge: bool, seconds: float, progress: Report) -> Drawn:
         rng, target = self._rng, self._target
         count = hamiltonian.walker_count(self._gradient.cost, self._draws, self._chains)
         starts = self._initvals()
@@ -185,7 +184,7 @@ class Samplers:
         run = sampler.sample(self._draws, self._chains, progress)
         target.judge(run.failed_points, run.theta[0, -1])
         divergences = int(run.stats["diverging"].sum())
-        if divergences > allowed:
+        if divergences > (max(_MOST_DIVERGENT * self._count, 2) if may_diverge else 0):
             raise SamplerFailed(f"{divergences} trajectories diverged, as they do in a funnel")
         if (stuck := ~(run.autocorrelation_times < run.length / 2)).any():
             raise SamplerFailed(f"the walkers do not mix in {target.names(stuck)}")
@@ -205,9 +204,8 @@ class Samplers:
     def _initvals(self) -> Array:
         """Return the starting points that the user gave: none, one, or one for each chain."""
         split, each = self._marginal.split, starts_of(self._settings)
-        if len(each) not in (0, self._chains) and not isinstance(
-            self._settings["initvals"], Mapping
-        ):
+        for_all = isinstance(self._settings.get("initvals"), Mapping)
+        if each and not for_all and len(each) != self._chains:
             raise ValueError(f"`initvals` has {len(each)} entries for {self._chains} chains.")
         points = [starting_point(split.traced, split.hyperparameters, own) for own in each]
         return np.reshape(points, (len(each), len(split.start)))

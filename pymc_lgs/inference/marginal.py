@@ -31,8 +31,7 @@ type Integrate = Callable[[Array, Array], Array]
 class Budget:
     """The work that the exact solver may still do, in seconds by a count of operations."""
 
-    def __init__(self) -> None:
-        self._left = np.inf
+    _left = np.inf
 
     def renew(self, seconds: float) -> None:
         """Begin a job that is predicted to take `seconds`."""

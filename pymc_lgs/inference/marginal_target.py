@@ -294,7 +294,7 @@ class CompiledDensity:
     def confirm(self, theta: Array) -> None:
         """Raise `SamplerFailed` unless PyMC's density is ours at each row."""
         for point in theta:
-            ours, theirs = self._ours(point), self._theirs(point)
+            ours, theirs = np.concatenate(self._terms(point[None])), self._theirs(point)
             if np.isfinite(self._split.evaluate(point[None])[0][0]):
                 tolerance = _RELATIVE_TOLERANCE[self._density.outputs[0].variable.dtype]
                 wrong = ~np.isclose(ours, theirs, tolerance, _ABSOLUTE_TOLERANCE) & self._comparable
@@ -310,15 +310,12 @@ class CompiledDensity:
                 raise self._cut_off(point)
 
     def _cut_off(self, point: Array) -> SamplerFailed:
-        failed = ~np.isfinite(self._ours(point))
+        failed = ~np.isfinite(np.concatenate(self._terms(point[None])))
         part = f"the density of {self._named(failed)}" if failed.any() else "the integral"
         return SamplerFailed(f"{part} cannot be evaluated at points where PyMC has a density")
 
     def _named(self, marked: Array) -> str:
         return quoted(name for name, mark in zip(self._names, marked) if mark)
-
-    def _ours(self, point: Array) -> Array:
-        return np.concatenate(self._terms(point[None]))
 
     def _theirs(self, point: Array) -> Array:
         # A value that we failed to compute must not make PyMC fail too.

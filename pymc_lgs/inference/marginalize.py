@@ -181,9 +181,8 @@ def _frozen_copies(split: SplitModel, outputs: list[Any]) -> dict[Any, Any]:
     data = {rv: _frozen(rv, traced.tracer(rv)) for rv in traced.model.observed_RVs}
 
     def parents(variable: Any) -> list[Any]:
-        if variable.owner is None or variable in copies:
-            return []
-        return [v for v in variable.owner.inputs if v not in data]
+        inputs = variable.owner.inputs if variable.owner and variable not in copies else []
+        return [v for v in inputs if v not in data]
 
     for variable in ordered(outputs, parents):
         if variable in copies:

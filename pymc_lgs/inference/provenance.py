@@ -1,7 +1,7 @@
 """Read draws that the user brings, if they belong to the model's data and follow its posterior."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import isqrt
+from math import isqrt, prod
 
 import numpy as np
 import xarray as xr
@@ -88,7 +88,7 @@ def variable_draws(
                 order = _places(draws.indexes[dim], wanted, dim)
                 if (np.diff(order) < 0).any():
                     draws = draws.isel({dim: order.argsort()})
-        given[node] = draws.to_numpy().astype(node.dtype, copy=False).reshape(-1, *node.shape)
+        given[node] = np.asarray(draws, node.dtype).reshape(prod(draws.shape[:2]), *node.shape)
     return given
 
 

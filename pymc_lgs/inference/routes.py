@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,8 @@ from pymc_lgs.graph.scan import Loop
 from pymc_lgs.inference import options
 from pymc_lgs.inference.draws import Forward, traceable
 from pymc_lgs.inference.posterior import Posterior
-from pymc_lgs.inference.results import reported
+from pymc_lgs.inference.provenance import variable_draws
+from pymc_lgs.inference.results import Labels, reported
 from pymc_lgs.model.copies import leaving_out, with_centred_kernels
 from pymc_lgs.model.traced import TracedModel
 from pymc_lgs.runtime import blas, costs
@@ -194,12 +196,13 @@ def _exactly(job: Job) -> xr.DataTree:
 
 
 def _by_pymc(job: Job) -> Any:
-    model, names = leaving_out(job.model, job.traced.predictive if job.traced else ()), job.names
-    if job.traced:
-        require_room_for_pymc(job.traced, names, job.settings)
+    traced, names = job.traced, job.names
+    model = leaving_out(job.model, traced.predictive if traced else ())
+    if traced:
+        require_room_for_pymc(traced, names, job.settings)
     if later := [name for name in names if name not in model.named_vars]:
-        forward = Forward(job.traced, later)
-        parents = [variable.rv.name for variable in forward.parents] or [model.free_RVs[0].name]
+        needed = (forward := Forward(traced, later)).parents
+        parents = [variable.rv.name for variable in needed] or [model.free_RVs[0].name]
         names = reported(model, [*(name for name in names if name not in later), *parents])
     own = {*model.free_RVs, *model.value_vars}
     absent = {v.name for v in (*job.model.free_RVs, *job.model.value_vars) if v not in own}
@@ -211,8 +214,14 @@ def _by_pymc(job: Job) -> Any:
         var_names=None if names == reported(model, None) else names,
         **options.for_pymc(job.settings, absent),
     )
-    if later:
-        idata["posterior"] = forward.added_to(idata["posterior"].to_dataset(), job.rng)[job.names]
+    if later:  # these are, or read, predictive variables
+        posterior, given = idata["posterior"].to_dataset(), variable_draws(idata, traced, needed)
+        shape = posterior.sizes["chain"], posterior.sizes["draw"]
+        drawn = forward.draw(list(given.values()), prod(shape), job.rng)
+        arrays = {name: x.reshape(*shape, *x.shape[1:]) for name, x in zip(later, drawn)}
+        added = Labels(traced).tree(arrays, {})["posterior"].to_dataset()
+        added = added.drop_vars(list(posterior.coords), errors="ignore")
+        idata["posterior"] = posterior.assign(added)[job.names]
     return idata
 
 
