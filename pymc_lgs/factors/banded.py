@@ -22,7 +22,6 @@ from pymc_lgs.runtime.memory import require_memory
 
 # A wider border must be well filled, or else a fill-reducing order does better.
 _WIDEST_SPARSE_BORDER = 32
-_TRY_A_PART_FROM = 100_000
 
 
 def banded_factor(matrix: SparseMatrix, widest: int) -> Factor | None:
@@ -39,7 +38,7 @@ def banded_factor(matrix: SparseMatrix, widest: int) -> Factor | None:
     entries = len(row) + sum(strip.values.size for strip in strips)
     if (len(border) > _WIDEST_SPARSE_BORDER and len(border) * size > 4 * entries) or not len(inner):
         return None
-    rank = _inverse_order(np.concatenate([inner, border]))
+    rank = _placed(np.arange(size), np.concatenate([inner, border]))
     row, column = rank[row], rank[column]
     low, high = np.minimum(row, column), np.maximum(row, column)
     inside = high < len(inner)
@@ -83,26 +82,14 @@ def _bandwidth(row: Array, column: Array) -> int:
     return int(np.abs(row - column).max(initial=0))
 
 
-def _inverse_order(order: Array) -> Array:
-    rank = np.empty(len(order), np.intp)
-    rank[order] = np.arange(len(order))
-    return rank
-
-
 def _narrow_band(matrix: SparseMatrix, widest: int) -> _Band | None:
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    size, (row, column, value) = len(matrix.diagonal), matrix.pairs
+    size, (row, column, _) = len(matrix.diagonal), matrix.pairs
     band = _Band(_bandwidth(row, column), None)
-    if band.width > widest and size > _TRY_A_PART_FROM:
-        # A field shows in a part of its latents that it is no band, for a part of the cost.
-        inside = np.maximum(row, column) < size // 8
-        part = Pairs(row[inside], column[inside], value[inside])
-        if _narrow_band(SparseMatrix(matrix.diagonal[: size // 8], part), widest) is None:
-            return None
     if band.width > 2:
         graph = sparse.csr_array((np.ones(len(row), bool), (row, column)), (size, size))
-        rank = _inverse_order(reverse_cuthill_mckee(graph + graph.T, symmetric_mode=True))
+        rank = _placed(np.arange(size), reverse_cuthill_mckee(graph + graph.T, symmetric_mode=True))
         if (width := _bandwidth(rank[row], rank[column])) < band.width:
             band = _Band(width, rank)
     return band if band.width <= widest else None

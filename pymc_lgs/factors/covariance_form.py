@@ -1,6 +1,7 @@
-"""Independent latents seen through dense rows, solved by factorising the rows' covariance.
+"""Condition on noisy observations through their covariance, without inverting a prior.
 
-Every answer is then the prior less a correction. That cancels by at most the *stiffness*: the
+Every answer is then the prior less a correction, and each user of `KernelFactor` judges how far
+that may cancel. For independent latents seen through dense rows it is at most the *stiffness*: the
 most that the rows multiply the precision by, in any direction. Stiffer problems are declined.
 """
 
@@ -12,47 +13,122 @@ from itertools import product
 from typing import Any, Self
 
 import numpy as np
+from scipy import linalg
 
 from pymc_lgs.factors.accuracy import TOLERANCE, is_sum_of_squares
 from pymc_lgs.factors.base import BreakdownError, Factor, is_selection, row_products, scale_rows
 from pymc_lgs.factors.dense import DenseFactor
-from pymc_lgs.factors.kernel import KernelFactor, divided
 from pymc_lgs.precision.dense import require_dense_memory
 from pymc_lgs.precision.products import gram, longest_sum
 from pymc_lgs.precision.sparse import SparsePrecision, is_dense, sparse_precision
 from pymc_lgs.problem.fixed import Problem
 from pymc_lgs.problem.linear_map import LinearMap, consecutive_columns
 from pymc_lgs.runtime import blas
-from pymc_lgs.runtime.arrays import EPSILON, Array, is_uniform
+from pymc_lgs.runtime.arrays import EPSILON, LOG_ROOT_2PI, Array, is_uniform
 from pymc_lgs.runtime.chunks import slices
+
+
+class KernelFactor:
+    """The Cholesky factor of a kernel matrix plus noise variances, or a `BreakdownError`.
+
+    It overwrites the lower triangle of the matrix with `lower`, and ignores the rest. Methods that
+    take `cross` want a column of covariances with the observations for each quantity of interest.
+    """
+
+    def __init__(self, kernel: Array, noise: Array) -> None:
+        self.noise = noise
+        self.prior_variances = kernel.diagonal().copy()
+        self.lower = np.require(kernel, float, ["C", "W"])
+        np.fill_diagonal(self.lower, self.prior_variances + noise)
+        with blas.threads_for(len(noise) ** 3):
+            if not factorise(self.lower):
+                raise BreakdownError
+        self.log_determinant = 2 * float(np.log(self.lower.diagonal()).sum())
+
+    @cached_property
+    def inverse_root(self) -> Array:
+        """The inverse of the factor, in C order."""
+        inverse, size = np.tril(self.lower), len(self.lower)
+        with blas.threads_for(size**3):
+            blas.call("dtrtri", b"U", b"N", size, inverse, max(size, 1), np.zeros(1, int))
+        return inverse
+
+    @cached_property
+    def precisions(self) -> Array:
+        """The diagonal of the inverse of the kernel plus noise."""
+        return np.einsum("ij,ij->j", self.inverse_root, self.inverse_root)
+
+    @property
+    def inflations(self) -> Array:
+        """Each observation's variance in units of what it would be if the others were known."""
+        return (self.prior_variances + self.noise) * self.precisions
+
+    def whiten(self, columns: Array) -> Array:
+        """Multiply by the inverse of the factor."""
+        return divided(self.lower, columns)
+
+    def solve(self, columns: Array) -> Array:
+        """Multiply by the inverse of the kernel plus noise."""
+        return divided(self.lower, self.whiten(columns), transpose=True)
+
+    def log_density(self, residuals: Array) -> float:
+        """Return the log density of observations less their prior mean."""
+        squares = (self.whiten(residuals) ** 2).sum()
+        return float(-(squares + self.log_determinant) / 2 - len(residuals) * LOG_ROOT_2PI)
+
+    def fitted_variances(self) -> Array:
+        """Return the posterior variances of the values that were observed.
+
+        This costs a third as much as `variances`, and is exact where the noise is small. Where the
+        noise dwarfs the posterior it cancels, and `variances` does not.
+        """
+        return self.noise * (1 - self.noise * self.precisions)
+
+    def variances(self, prior: Array, cross: Array) -> Array:
+        """Return the posterior variances that go with some prior ones."""
+        whitened = self.whiten(cross)
+        return prior - np.einsum("ij,ij->j", whitened, whitened)
+
+    def covariance(self, prior: Array, cross: Array, observed: Array | None) -> Array:
+        """Return the posterior covariance of values, among which the observed may stand."""
+        whitened = self.whiten(cross)
+        with blas.threads_for(len(prior) * whitened.size):
+            cov = prior - whitened.T @ whitened
+            if observed is not None:
+                # Where the noise is small that difference cancels, and this product does not.
+                sharp = np.flatnonzero(self.noise < self.prior_variances)
+                scaled, seen = np.zeros((len(observed), len(sharp))), observed[sharp]
+                scaled[sharp, np.arange(len(sharp))] = self.noise[sharp]
+                rows = self.whiten(scaled)
+                cov[seen] = rows.T @ whitened
+                cov[:, seen] = cov[seen].T
+                cov[np.ix_(seen, seen)] = np.diag(self.noise[sharp]) - rows.T @ rows
+        return cov
+
+
+def divided(lower: Array, columns: Array, transpose: bool = False) -> Array:
+    """Return the columns times the inverse of a lower triangle, or of its transpose."""
+    with blas.threads_for(len(lower) * columns.size):
+        return linalg.solve_triangular(lower, columns, int(transpose), True, check_finite=False)
+
+
+def factorise(matrix: Array) -> bool:
+    """Replace the lower triangle of a C-ordered matrix by its Cholesky factor, if there is one."""
+    failed = np.zeros(1, int)
+    blas.call("dpotrf", b"U", len(matrix), matrix, max(len(matrix), 1), failed)
+    return not failed[0]
 
 
 class CovarianceForm(Factor):
     """The factor of ``diag(1 / prior) + rows.T @ diag(1 / noise) @ rows``.
 
-    Parameters
-    ----------
-    prior, noise : ndarray
-        The variances of the latents, and of the rows' noise.
-    rows : ndarray
-        Held by reference.
-    kernel : ndarray
-        ``rows @ diag(prior) @ rows.T``, with zeros above the diagonal. It is overwritten.
-    terms : float
-        The longest sum behind an entry of `kernel` or `prior`.
-
-    Attributes
-    ----------
-    magnitude : ndarray
-        A bound on the precision's diagonal.
-
-    Raises
-    ------
-    BreakdownError
-        If this form might keep fewer than eight digits.
+    `rows` is held by reference. `kernel`, which is overwritten, is the lower triangle of
+    ``rows @ diag(prior) @ rows.T``, and `terms` the longest sum behind it or `prior`. `magnitude`
+    bounds the precision's diagonal. The risk of keeping under eight digits is a `BreakdownError`.
     """
 
     method = "Cholesky in covariance form"
+    _triangular = False
 
     def __init__(
         self, prior: Array, rows: Array, noise: Array, kernel: Array, terms: float
@@ -69,9 +145,8 @@ class CovarianceForm(Factor):
             raise BreakdownError
         self._prior, self._rows = prior, rows
         self.size, self.magnitude = len(prior), stiffness / prior
-        self.log_determinant = self._seen.log_determinant - float(
-            np.log(noise).sum() + np.log(prior).sum()
-        )
+        log_variances = float(np.log(noise).sum() + np.log(prior).sum())
+        self.log_determinant = self._seen.log_determinant - log_variances
 
     @classmethod
     def of(cls, problem: Problem, precision: SparsePrecision) -> Self:
@@ -89,22 +164,22 @@ class CovarianceForm(Factor):
     def solve(self, columns: Array) -> Array:
         """Multiply by the covariance."""
         with self._threads(columns):
-            pull = self._seen.solve(self._times(scale_rows(columns, self._prior)))
-            return scale_rows(columns - self._times(pull, transpose=True), self._prior)
+            pull = self._seen.solve(self._rows @ scale_rows(columns, self._prior))
+            return scale_rows(columns - self._rows.T @ pull, self._prior)
 
     def colour(self, columns: Array) -> Array:
         """Multiply by the root of the covariance that Andrews (1968) gives."""
         with self._threads(columns):
             deviations = scale_rows(columns, np.sqrt(self._prior))
-            half = divided(self._shifted, self._times(deviations))
-            pull = self._times(divided(self._seen.lower, half, transpose=True), transpose=True)
+            half = divided(self._shifted, self._rows @ deviations)
+            pull = self._rows.T @ divided(self._seen.lower, half, transpose=True)
             return deviations - scale_rows(pull, self._prior)
 
     def whiten(self, columns: Array) -> Array:
         """Multiply by the transposed root of the covariance."""
         with self._threads(columns):
-            half = self._seen.whiten(self._times(scale_rows(columns, self._prior)))
-            pull = self._times(divided(self._shifted, half, transpose=True), transpose=True)
+            half = self._seen.whiten(self._rows @ scale_rows(columns, self._prior))
+            pull = self._rows.T @ divided(self._shifted, half, transpose=True)
             return scale_rows(columns - pull, np.sqrt(self._prior))
 
     def inverse_entries(self, row: Array, column: Array) -> Array:
@@ -118,7 +193,7 @@ class CovarianceForm(Factor):
 
         def fill(chunks: Sequence[slice]) -> None:
             for chunk in chunks:
-                first = self._first_row(chunk.start)
+                first = chunk.start if self._triangular else 0
                 white = self._rows[first:, chunk].copy()
                 (height, width), corner = white.shape, inverse[first:, first:]
                 flags = b"R", b"U", b"N", b"N"
@@ -138,10 +213,6 @@ class CovarianceForm(Factor):
         """The prior variances."""
         return self._prior
 
-    def _first_row(self, latent: int) -> int:
-        """Return the first row that reads this latent or a later one."""
-        return 0
-
     @cached_property
     def _gains(self) -> Array:
         """The covariance of each latent with the whitened observations."""
@@ -150,9 +221,6 @@ class CovarianceForm(Factor):
     @cached_property
     def _shifted(self) -> Array:
         return self._seen.lower + np.diag(np.sqrt(self._seen.noise))
-
-    def _times(self, columns: Array, transpose: bool = False) -> Array:
-        return (self._rows.T if transpose else self._rows) @ columns
 
     def _threads(self, columns: Array) -> AbstractContextManager[Any]:
         return blas.threads_for(2 * len(self._rows) * columns.size)
@@ -165,6 +233,8 @@ class KernelForm(CovarianceForm):
     the root's own included, which makes "exact: GP, 4,000 points" 1.7 times as fast. Draws and
     covariances are cheaper from the factor of the precision, which is made when first asked for.
     """
+
+    _triangular = True
 
     @classmethod
     def of_problem(cls, problem: Problem) -> Self:
@@ -193,7 +263,9 @@ class KernelForm(CovarianceForm):
     def variances(self, rows: LinearMap) -> Array:
         """Return the variance of each element of ``rows @ z``."""
         if not (scale := _multiple_of(self._rows, rows)):
-            return super().variances(rows) if _selects(rows) else self._dense.variances(rows)
+            panels, scattered = rows.split()
+            selects = not panels and scattered is not None and is_selection(scattered)
+            return super().variances(rows) if selects else self._dense.variances(rows)
         seen, variances = self._seen, self._seen.fitted_variances()
         # This cancels where a row says little of its own value.
         if len(vague := np.flatnonzero(~(seen.prior_variances + seen.noise < 1e6 * variances))):
@@ -218,9 +290,6 @@ class KernelForm(CovarianceForm):
         precision = gram([self._rows], 1 / self._seen.noise)
         precision.flat[:: self.size + 1] += 1 / self._prior
         return DenseFactor.cholesky(precision)
-
-    def _first_row(self, latent: int) -> int:
-        return latent
 
 
 def _prior_variances(problem: Problem, precision: SparsePrecision) -> Array:
@@ -248,8 +317,3 @@ def _multiple_of(root: Array, matrix: LinearMap) -> float:
     if mixing is None:
         return 1.0
     return float(mixing.data[0]) if consecutive_columns(mixing) and is_uniform(mixing.data) else 0.0
-
-
-def _selects(rows: LinearMap) -> bool:
-    panels, scattered = rows.split()
-    return not panels and scattered is not None and is_selection(scattered)

@@ -46,12 +46,8 @@ class ExtendedFactor(Factor):
     """``L @ diag(pivots) @ L.T``, with the precision formed and factorised in pairs of floats.
 
     A pivot that is not positive is replaced by one of the size of its rounding error. That gives
-    a huge variance to just those latents that the problem does not identify.
-
-    Attributes
-    ----------
-    magnitude : ndarray
-        The precision's diagonal as it would be if no terms cancelled.
+    a huge variance to just those latents that the problem does not identify. `magnitude` is the
+    precision's diagonal as it would be if no terms cancelled.
     """
 
     method = "double-double Cholesky"
@@ -68,16 +64,10 @@ class ExtendedFactor(Factor):
         sums, magnitude = np.zeros((structure.entries, 3)), np.zeros(self.size)
         for left, weights, right in blocks:
             other = left if right is None else right
-            accumulate(
-                structure,
-                sums,
-                magnitude,
-                self._positioned(left),
-                np.array(np.broadcast_to(weights, left.shape[:1]), float),
-                self._positioned(other),
-                right is None,
-                steps=_STEPS * product_count(left, other),
-            )
+            each = np.array(np.broadcast_to(weights, left.shape[:1]), float)
+            block = self._positioned(left), each, self._positioned(other), right is None
+            steps = _STEPS * product_count(left, other)
+            accumulate(structure, sums, magnitude, *block, steps=steps)
         magnitude[magnitude == 0] = 1
         self.magnitude = magnitude[structure.rank]
         self._lower = factorise(structure, sums, magnitude, steps=_STEPS * structure.flops)
@@ -110,15 +100,12 @@ class ExtendedFactor(Factor):
         """Return the variance of each element of ``rows @ z``."""
         variances = np.empty(rows.shape[0])
         width = sum(values.shape[1] for values, _ in rows.split()[0])
+        longest = max(LONGEST_ROW, int(self._structure.entries**0.5))
         for chunk in slices(len(variances), width + 1, fewest=256):
             matrix = _csr(rows.rows(chunk))
-            variances[chunk] = quadratic_forms(
-                self._structure,
-                self._inverse,
-                self._positioned(matrix),
-                max(LONGEST_ROW, int(self._structure.entries**0.5)),
-                steps=_STEPS * product_count(matrix, matrix),
-            )
+            arguments = self._structure, self._inverse, self._positioned(matrix), longest
+            steps = _STEPS * product_count(matrix, matrix)
+            variances[chunk] = quadratic_forms(*arguments, steps=steps)
         if len(unknown := np.flatnonzero(np.isnan(variances))):
             variances[unknown] = self._variances_from_roots(rows, unknown)
         return variances

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy import linalg
 
 from pymc_lgs.factors.base import CANCELLATION, BreakdownError, Factor
 from pymc_lgs.factors.dense import DenseFactor
@@ -24,17 +24,10 @@ _STIFFEST = 1e20
 def updated_factor(
     matrix: SparseMatrix, update: LowRank, factorise: Callable[[SparseMatrix], Factor]
 ) -> tuple[Factor, Array]:
-    """Factorise the sum of a sparse matrix and an update.
+    """Return the factor of a sparse matrix plus an update, and what was added to the diagonal.
 
     The sparse matrix alone may be singular, as with a flat intercept or an intrinsic prior. So
     a few latents are pinned by adding to its diagonal, and the update takes the pins out again.
-
-    Returns
-    -------
-    Factor
-        The factor of the sum.
-    ndarray
-        What was added to the diagonal.
     """
     pins = _pins(matrix, update)
     pinned = np.flatnonzero(pins)
@@ -80,17 +73,6 @@ def _is_resolved(small: Factor, upper: Array, inner: Array) -> bool:
     )
 
 
-def _thin_qr(tall: Array) -> tuple[Array, Array]:
-    """Return Householder's QR, overwriting `tall`, by matrix products even for few columns."""
-    width = tall.shape[1]
-    reflectors, mixing, _ = lapack.dgeqrt(width, tall, overwrite_a=True)
-    upper, identity = np.triu(reflectors[:width]), np.eye(width)
-    reflectors[:width] = np.tril(reflectors[:width], -1) + identity
-    basis = reflectors @ (-np.triu(mixing) @ reflectors[:width].T)
-    basis[:width] += identity
-    return basis, upper
-
-
 class UpdatedFactor(Factor):
     """The factor of ``base + update``, by Woodbury's identity in an orthonormal basis.
 
@@ -106,7 +88,7 @@ class UpdatedFactor(Factor):
         # Taking the stiffest rows first grades the small matrix, which Cholesky tolerates.
         stiffness = np.einsum("ij,ij->j", whitened, whitened) * np.abs(update.inner.diagonal())
         order = np.argsort(-stiffness)
-        self._basis, upper = _thin_qr(whitened.T[order].T)
+        self._basis, upper = linalg.qr(whitened.T[order].T, mode="economic", check_finite=False)
         inner, identity = update.inner[np.ix_(order, order)], np.eye(len(upper))
         self._small = DenseFactor.cholesky(identity + upper @ inner @ upper.T)
         if not _is_resolved(self._small, upper, inner):
@@ -151,9 +133,8 @@ class UpdatedFactor(Factor):
         if len(cancelled) > 2 * self._small.size:
             raise BreakdownError
         if len(cancelled):
-            variances[cancelled] = self._variances_from_roots(
-                LinearMap.identity(self.size), cancelled
-            )
+            latents = LinearMap.identity(self.size)
+            variances[cancelled] = self._variances_from_roots(latents, cancelled)
         return variances
 
     @property

@@ -11,8 +11,8 @@ import pytensor.tensor as pt
 from scipy.linalg import lapack
 from scipy.linalg.blas import dtrsm
 
+from pymc_lgs.factors.covariance_form import factorise
 from pymc_lgs.factors.dense import semidefinite_cholesky
-from pymc_lgs.factors.kernel import factorise
 from pymc_lgs.graph.elementwise import cast, elementwise, named
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import FLOAT, Node, Op, UntraceableError, literal, ordered

@@ -1,6 +1,7 @@
 """Declare priors and observations in a PyMC model, the way its users write them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy import linalg, sparse
 from pymc_lgs.errors import UnidentifiedError, quoted
 from pymc_lgs.newdata.labels import as_index
 from pymc_lgs.problem.fixed import AffineMap
-from pymc_lgs.runtime.arrays import Array
+from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.systems.inputs import Dimension, is_symbolic
 from pymc_lgs.systems.prior import (
     CovarianceMatrix,
@@ -22,7 +23,10 @@ from pymc_lgs.systems.prior import (
     Prior,
     Spread,
     form_of,
+    read_spread,
+    the_one_given,
 )
+from pymc_lgs.systems.sensor import Reduced, Sensor, is_chunked
 
 # PyMC does not let a dimension share its name with a variable.
 _VARIABLE_NAMES = ("X", "beta", "f", "weights", "x", "y", "z")
@@ -35,10 +39,8 @@ class Scale(NamedTuple):
     value: Any
 
     @classmethod
-    def of(cls, spread: "Spread | Scale") -> "Scale":
+    def of(cls, spread: Spread) -> "Scale":
         """Convert a spread that has a density."""
-        if isinstance(spread, Scale):
-            return spread
         if isinstance(spread, Diagonal):
             return cls("sigma", np.sqrt(spread.variances))
         return cls("cov" if isinstance(spread, CovarianceMatrix) else "tau", spread.matrix)
@@ -103,7 +105,7 @@ def hold(name: str, values: Any, dims: tuple[str | None, ...]) -> Any:
     return pm.Data(name, values, dims=dims, shape=(None, *values.shape[1:]))
 
 
-def times(matrix: Any, vector: Any) -> Any:
+def _times(matrix: Any, vector: Any) -> Any:
     """Multiply a PyMC vector by a dense, sparse or symbolic matrix."""
     if sparse.issparse(matrix):
         matrix = pytensor.sparse.as_sparse_variable(sparse.csr_matrix(matrix))
@@ -112,14 +114,15 @@ def times(matrix: Any, vector: Any) -> Any:
     return pytensor.sparse.structured_dot(matrix, vector[:, None])[:, 0]
 
 
-def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Dimension, dims: Any) -> Any:
+def _declare_stated(name: str, mean: Any, spread: Spread, axis: Dimension, dims: Any) -> Any:
     """Declare latents whose mean and spread are given. `dims` is None for one scalar."""
-    if isinstance(spread, Diagonal) and not (regular := _is_regular(spread.variances)).all():
-        return _declare_irregular(name, mean, spread.variances, regular, axis, dims)
-    if isinstance(spread, CovarianceMatrix) and (rank := spread.root.shape[1]) < axis.size:
+    if isinstance(spread, Diagonal):
+        if not (regular := (spread.variances > 0) & np.isfinite(spread.variances)).all():
+            return _declare_irregular(name, mean, spread.variances, regular, axis, dims)
+    elif isinstance(spread, CovarianceMatrix) and (rank := spread.root.shape[1]) < axis.size:
         raw = pm.Normal(f"{name}_raw", shape=rank)
         return pm.Deterministic(name, mean + pt.dot(spread.root, raw), dims=dims)
-    if isinstance(spread, PrecisionMatrix) and (
+    elif isinstance(spread, PrecisionMatrix) and (
         spread.root is None or spread.root.shape[1] < axis.size
     ):
         latents = pm.Flat(name, dims=dims)
@@ -128,7 +131,7 @@ def declare_stated(name: str, mean: Any, spread: Spread | Scale, axis: Dimension
     return Scale.of(spread).declare(name, mean, dims=dims)
 
 
-def declare_updated(name: str, prior: Prior, dims: Any) -> Any:
+def _declare_updated(name: str, prior: Prior, dims: Any) -> Any:
     """Declare latents whose prior is an earlier posterior."""
     size, latents = prior.size, prior.latents
     if len(prior.blocks) == 1 and _log_normalizer(prior) is not None:
@@ -167,14 +170,11 @@ def declare_observed(mean: Any, noise: Scale, values: Array | None, dims: tuple[
     elif noise.keyword == "sigma":
         # Prediction finds the whole of `y` again by this mask, and by its name.
         mask, kept = pm.Data("y_seen", seen, dims=dims), add_dim(_seen_axis(seen, dims))
-        mean, sd = (_select(part, mask) for part in (mean, noise.value))
+        parts = mean, noise.value
+        mean, sd = (pt.broadcast_to(x, mask.shape)[mask] if x.ndim else x for x in parts)
         pm.Normal("y", mean, sd, observed=pm.Data("y_data", values[seen], dims=kept), dims=kept)
     else:
         noise.declare("y", mean, observed=np.ma.masked_invalid(values), dims=dims)
-
-
-def _select(value: Any, mask: Any) -> Any:
-    return pt.broadcast_to(value, mask.shape)[mask] if value.ndim else value
 
 
 def _seen_axis(seen: Array, dims: tuple[str, ...]) -> Dimension:
@@ -183,10 +183,6 @@ def _seen_axis(seen: Array, dims: tuple[str, ...]) -> Dimension:
     levels = [as_index(coords[dim])[at] for dim, at in zip(dims, np.nonzero(seen))]
     labels = levels[0] if len(dims) == 1 else pd.MultiIndex.from_arrays(levels)
     return Dimension(len(labels), f"{dims[0]}_seen", labels)
-
-
-def _is_regular(variances: Array) -> Array:
-    return (variances > 0) & np.isfinite(variances)
 
 
 def _declare_irregular(
@@ -229,7 +225,95 @@ def _log_normalizer(prior: Prior) -> float | None:
 
 def _apply(view: AffineMap, vector: Any) -> Any:
     products = (
-        times(values, vector if mixing is None else times(mixing, vector))
+        _times(values, vector if mixing is None else _times(mixing, vector))
         for values, mixing in view.matrix.parts
     )
     return sum(products, view.offset)
+
+
+def spread_in(given: dict[str, Any], role: str) -> tuple[str, Any] | None:
+    """Return the spread of the prior or of the noise, if one is among the parameters."""
+    found = {k: v for k, v in given.items() if k.startswith(role) and k != "prior_mean"}
+    return the_one_given(**found) if found else None
+
+
+def declare_latents(
+    name: str, prior: Prior, stated: tuple[Array, Spread] | None, given: dict[str, Any], dims: Any
+) -> Any:
+    """Declare a system's latents. What is `given` replaces the mean or spread that was `stated`."""
+    mean, replacement = given.get("prior_mean"), spread_in(given, "prior")
+    if stated is None:
+        if mean is not None or replacement is not None:
+            raise ValueError("The prior of an updated system holds data, and cannot be replaced.")
+        return _declare_updated(name, prior, dims)
+    if not is_symbolic(mean):
+        mean = stated[0] if mean is None else prior.axis.vector(mean, "prior_mean")
+        mean = mean if dims else mean.reshape(())
+    if replacement is not None and is_symbolic(replacement[1]):
+        return Scale.of_variable(*replacement).declare(name, mean, dims=dims)
+    spread = stated[1] if replacement is None else read_spread(*replacement, prior.axis)
+    return _declare_stated(name, mean, spread, prior.axis, dims)
+
+
+def declare_readings(
+    latents: Any, sensor: Sensor, columns: Dimension, y: Any, variables: dict[str, Any]
+) -> None:
+    """Declare what a sensor reads. PyMC `variables` replace its arguments."""
+    replacement = spread_in(variables, "noise")
+    noise = Scale.of(sensor.noise) if replacement is None else Scale.of_variable(*replacement)
+    if y is not None and is_chunked(sensor.weights):
+        unknown = replacement is not None and noise.value.ndim == 0
+        if variables.keys().isdisjoint({sensor.name, "offset"}) and (unknown or not replacement):
+            unit = replace(sensor, noise=Diagonal(np.ones(()))) if unknown else sensor
+            if (reduced := unit.reduce(y)) is not None:
+                _declare_reduced(pt.atleast_1d(latents), reduced, noise.value if unknown else 1.0)
+                return
+    scalar = latents.ndim == 0 and sensor.axis.size == 1
+    dims: tuple[str, ...] = () if scalar else (add_dim(sensor.axis.labelled_by(y)),)
+    mean = _signal(latents, sensor, columns, variables.get(sensor.name), dims)
+    if "offset" in variables or sensor.offset.any():
+        mean = mean + variables.get("offset", _by_row("offset", sensor.offset, dims, variables))
+    if replacement is None and noise.keyword == "sigma":
+        noise = noise._replace(value=_by_row("noise_sd", noise.value, dims, variables))
+    values = None if y is None else sensor.axis.readings(y)
+    if values is not None:
+        values = values[:, 0] if scalar else values
+        if len(values) == 1:
+            values = np.asarray(values[0])
+        else:
+            dims = (add_dim(Dimension(len(values), "reading")), *dims)
+    declare_observed(mean, noise, values, dims)
+
+
+def _by_row(name: str, values: Array, dims: tuple[str, ...], variables: dict[str, Any]) -> Any:
+    """Hold an input in `pm.Data` if it has a value for each row and has not been replaced."""
+    by_row = dims and values.ndim and name not in variables
+    return hold(name, values, dims) if by_row else values
+
+
+def _signal(
+    latents: Any, sensor: Sensor, columns: Dimension, weights: Any, dims: tuple[str, ...]
+) -> Any:
+    if weights is None and not dims:
+        return sensor.loaded_weights.item() * latents
+    if weights is None:
+        dims = (*dims, add_dim(columns))
+        weights = hold(sensor.name, sensor.loaded_weights, dims)
+    elif weights.ndim == 1 and sensor.weights.shape[1] == 1:
+        weights = weights[:, None]
+    elif weights.ndim == 0 and not sensor.intercept:
+        return weights * latents
+    elif weights.ndim != 2:
+        raise ValueError(f"`{sensor.name}` must be a matrix.")
+    if sensor.intercept:
+        return latents[0] + _times(weights, latents[1:])
+    return _times(weights, pt.atleast_1d(latents))
+
+
+def _declare_reduced(latents: Any, reduced: Reduced, sd: Any) -> None:
+    """Declare a triangle's rows as data, with the normalising terms of the rows they replace."""
+    upper = reduced.upper
+    pm.Normal("y", pt.dot(upper[:, :-1], latents), sd, observed=upper[:, -1])
+    replaced = reduced.rows - len(upper)
+    log_scale = pt.log(pt.as_tensor(sd).astype(float)) + LOG_ROOT_2PI
+    pm.Potential("y_reduction", -float(replaced) * log_scale - reduced.log_sd)

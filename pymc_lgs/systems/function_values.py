@@ -15,8 +15,8 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.factors.base import BreakdownError
+from pymc_lgs.factors.covariance_form import KernelFactor
 from pymc_lgs.factors.dense import pivoted_root
-from pymc_lgs.factors.kernel import KernelFactor
 from pymc_lgs.gaussian import Gaussian, Layout
 from pymc_lgs.graph import value_of
 from pymc_lgs.graph.distances import Distances
@@ -90,20 +90,10 @@ def resolved_factor(kernel: Array, noise: Array) -> KernelFactor:
 
 
 class FunctionValues(Gaussian):
-    """The posterior of a function at some inputs.
+    """The posterior of a function at some inputs, given the `factor` of the observed ones.
 
-    Parameters
-    ----------
-    mean, layout
-        As for any Gaussian.
-    factor : KernelFactor
-        Of the observed inputs.
-    prior_variances : ndarray
-        At these inputs.
-    prior_cov, cross_cov : callable
-        Return the prior covariance of these inputs with themselves, and with the observed ones.
-    observed : ndarray of int, optional
-        Where the observed inputs stand among these, if they do.
+    `prior_cov` and `cross_cov` return the prior covariance of these inputs with themselves, and
+    with the observed ones. `observed` says where those stand among these, if they do.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_lgs.factors.kernel import KernelFactor
+from pymc_lgs.factors.covariance_form import KernelFactor
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian, NoisyGaussian
 from pymc_lgs.model.lineage import FACTORED
 from pymc_lgs.newdata.labels import loading
@@ -81,9 +81,8 @@ class GaussianProcessRegression:
             shift, variances = kernel[:, seen] @ coefficients, kernel.diagonal().copy()
         mean = self._prior_mean + shift
         cross_cov, layout = partial(self._kernel_columns, seen), layout_of(self._rows)
-        return FunctionValues(
-            mean, layout, factor, variances, prior_cov, cross_cov, np.flatnonzero(seen)
-        )
+        observed = np.flatnonzero(seen)
+        return FunctionValues(mean, layout, factor, variances, prior_cov, cross_cov, observed)
 
     @loading
     def predict(self, y: Any, X: Any, *, noise: bool = False, noise_sd: Any = None) -> Gaussian:
@@ -109,15 +108,11 @@ class GaussianProcessRegression:
             raise ValueError("The noise was given row by row. Give `noise_sd` for the new rows.")
         seen, residuals, factor = self._fit(y)
         cross = self._kernel(inputs, self._inputs[seen])
-        function = FunctionValues(
-            _mean_at(self._mean_func, inputs)
-            + np.einsum("ij,j->i", cross, factor.solve(residuals)),
-            layout_of(rows),
-            factor,
-            self._variances(inputs),
-            partial(self._kernel, inputs),
-            partial(np.asarray, cross),
-        )
+        shift = np.einsum("ij,j->i", cross, factor.solve(residuals))
+        mean = _mean_at(self._mean_func, inputs) + shift
+        prior_cov, cross_cov = partial(self._kernel, inputs), partial(np.asarray, cross)
+        layout, diagonal = layout_of(rows), self._variances(inputs)
+        function = FunctionValues(mean, layout, factor, diagonal, prior_cov, cross_cov)
         if not noise and noise_sd is None:
             return function
         variances = self._noise if noise_sd is None else _noise_variances(noise_sd, rows)

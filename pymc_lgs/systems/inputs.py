@@ -90,14 +90,7 @@ def _is_chosen(name: Any) -> bool:
 class Dimension(NamedTuple):
     """One dimension of a system, against which arguments are checked and aligned.
 
-    Attributes
-    ----------
-    size : int
-        Its length.
-    dim : str
-        Its name in results and in PyMC models.
-    labels : pandas.Index or None
-        The labels of the first argument that has any.
+    `dim` is its name in results and in PyMC models.
     """
 
     size: int

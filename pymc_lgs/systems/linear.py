@@ -9,23 +9,15 @@ import pandas as pd
 from scipy import sparse
 
 from pymc_lgs.factors.base import Factor
-from pymc_lgs.gaussian import Gaussian, IndependentGaussian, Layout, NoisyGaussian, SolvedGaussian
+from pymc_lgs.gaussian import Gaussian, Layout, NoisyGaussian, SolvedGaussian
 from pymc_lgs.newdata.labels import loading, transposed
 from pymc_lgs.problem.fixed import AffineMap
 from pymc_lgs.problem.linear_map import LinearMap
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.runtime.process import public
-from pymc_lgs.systems.inputs import Dimension, floats, layout_of
-from pymc_lgs.systems.prior import (
-    Diagonal,
-    Prior,
-    Spread,
-    identity,
-    read_noise,
-    read_spread,
-    the_one_given,
-)
+from pymc_lgs.systems.inputs import Dimension, floats, is_symbolic, layout_of
+from pymc_lgs.systems.prior import Prior, Spread, identity, read_noise, read_spread, the_one_given
 from pymc_lgs.systems.sensor import Sensor, read_rows, read_weights
 
 if TYPE_CHECKING:
@@ -86,7 +78,7 @@ class StaticSystem:
         stacked = sparse.vstack([sparse.eye_array(size), signal.matrix.tocsr()])
         view = AffineMap(LinearMap.of(stacked), np.concatenate([np.zeros(size), signal.offset]))
         both = SolvedGaussian(self._prior.solution, self._prior.compose(view))
-        return NoisyGaussian(both, _noise_of(self._sensor))
+        return NoisyGaussian(both, self._sensor.error)
 
     @property
     def gain(self) -> Any:
@@ -111,7 +103,7 @@ class StaticSystem:
         rows = AffineMap(self._sensor.signal.matrix, np.zeros(self._sensor.axis.size))
         signal = SolvedGaussian(self._prior.solution, self._prior.compose(rows))
         power = (signal.mean**2 + signal.sd**2).sum()
-        return float(power / (_noise_of(self._sensor).sd ** 2).sum())
+        return float(power / (self._sensor.error.sd**2).sum())
 
     def __repr__(self) -> str:
         latents, rows = self._prior.axis.size, self._sensor.axis.size
@@ -125,9 +117,7 @@ class StaticSystem:
     def _gain(self) -> Array:
         rows, basis = self._prior.compose(self._sensor.signal).matrix, self._prior.latents.matrix
         require_memory(4 * rows.shape[0] * basis.shape[0], "The gain matrix", "Use `posterior`.")
-        return basis @ self._after_one_reading.solve(
-            self._sensor.noise.precision_times(rows.toarray()).T
-        )
+        return basis @ self._after_one_reading.solve(self._sensor.precision_times(rows.toarray()).T)
 
     def _updated(self, y: Any, sensor: Sensor) -> Self:
         system = copy(self)
@@ -136,11 +126,32 @@ class StaticSystem:
         system._sensor, system._stated = sensor, None
         return system
 
+    def _written(self, name: str, spreads: tuple[str, ...], y: Any, parameters: dict) -> "pm.Model":
+        """Write the latents `name` and ``"y"``. `spreads` are the arguments that state a spread."""
+        from pymc_lgs.systems import declare
+
+        sensor, columns = self._sensor, self._prior.axis
+        declare.check_parameters(parameters, ("prior_mean", sensor.name, "offset", *spreads))
+        given = {key: declare.tensor_or_array(value) for key, value in parameters.items()}
+        variables = {key: value for key, value in given.items() if is_symbolic(value)}
+        numbers = {key: value for key, value in given.items() if key not in variables}
+        noise = declare.spread_in(given, "noise") and declare.spread_in(numbers, "noise")
+        if sensor.intercept:
+            labels = None if columns.labels is None else columns.labels[1:]
+            columns = Dimension(columns.size - 1, "covariate", labels)
+        weights = sensor.read(numbers.get(sensor.name), columns)
+        sensor = sensor.moved_to(*weights, numbers.get("offset"), noise)
+        with declare.enclosing_model() as model:
+            dims = None if self._scalar else declare.add_dim(self._prior.axis)
+            latents = declare.declare_latents(name, self._prior, self._stated, given, dims)
+            declare.declare_readings(latents, sensor, columns, y, variables)
+        return model
+
     def _seen_by(self, sensor: Sensor, solution: Factor, noise: bool = True) -> Gaussian:
         view = self._prior.compose(sensor.signal)
         signal = SolvedGaussian(solution, view, self._layout(sensor.axis))
         checksums = self._sensor.checksums.for_factor(self._prior.size)
-        found = NoisyGaussian(signal, _noise_of(sensor)) if noise else signal
+        found = NoisyGaussian(signal, sensor.error) if noise else signal
         return found._checking(checksums | sensor.checksums)
 
     def _layout(self, axis: Dimension) -> Layout:
@@ -153,13 +164,6 @@ class StaticSystem:
         if rows.labels is None and columns.labels is None:
             return matrix
         return pd.DataFrame(matrix, rows.labels, columns.labels)
-
-
-def _noise_of(sensor: Sensor) -> Gaussian:
-    zeros = np.zeros(sensor.axis.size)
-    if isinstance(sensor.noise, Diagonal):
-        return IndependentGaussian(zeros, zeros + sensor.noise.variances)
-    return sensor.noise.prior(zeros, sensor.axis).gaussian()
 
 
 @public
@@ -268,12 +272,8 @@ class LinearGaussianSystem(StaticSystem):
         pymc.Model
             The enclosing model if there is one, or else a new one.
         """
-        from pymc_lgs.systems.static_model import write_model
-
         spreads = ("prior_cov", "prior_precision", "noise_cov", "noise_precision")
-        return write_model(
-            "z", self._prior, self._stated, self._sensor, y, parameters, spreads, self._scalar
-        )
+        return self._written("z", spreads, y, parameters)
 
 
 def _prior_shape(mean: Any, name: str, spread: Any) -> tuple[int, ...]:

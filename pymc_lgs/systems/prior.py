@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -48,17 +49,8 @@ def _dense_identity(size: int) -> LinearMap:
 class Prior:
     """A Gaussian over ``z = origin + basis @ v``, which may be singular or improper.
 
-    Attributes
-    ----------
-    axis : Dimension
-        The elements of ``z``.
-    blocks : tuple of Block
-        The log density of ``v``, up to a constant. Only the first may have a partner, which is
-        then a sparse precision.
-    basis : ndarray, sparse array or None
-        None means that ``v`` is ``z`` itself.
-    origin : ndarray or None
-        Given with `basis`.
+    Without a basis and an origin, ``v`` is ``z`` itself. `blocks` are the log density of ``v``, up
+    to a constant. Only the first may have a partner, which is then a sparse precision.
     """
 
     axis: Dimension
@@ -84,11 +76,8 @@ class Prior:
             return view
         shape = (view.matrix.shape[0], self.size)
         if isinstance(self.basis, np.ndarray):
-            require_memory(
-                shape[0] * shape[1],
-                "The product of the weights and the prior's root",
-                "Give the prior as a diagonal or a sparse precision.",
-            )
+            instead = "Give the prior as a diagonal or a sparse precision."
+            require_memory(prod(shape), "The product of the weights and the prior's root", instead)
             return AffineMap(LinearMap.of(view.matrix @ self.basis), view(self.origin))
         parts = tuple(
             Part(values, self.basis if mixing is None else mixing @ self.basis)
@@ -153,10 +142,6 @@ class Diagonal(NamedTuple):
         basis = sparse.diags_array(free.astype(float), format="csr")
         return Prior(axis, (_centred(axis.size, weights),), basis, mean)
 
-    def precision_times(self, columns: Array) -> Array:
-        """Multiply the columns of a matrix by the precision."""
-        return columns / self.variances[..., None]
-
 
 class CovarianceMatrix(NamedTuple):
     """A covariance matrix and its root, which has as many columns as the rank."""
@@ -167,10 +152,6 @@ class CovarianceMatrix(NamedTuple):
     def prior(self, mean: Array, axis: Dimension) -> Prior:
         """Return the Gaussian with this spread."""
         return Prior(axis, (_centred(self.root.shape[1]),), self.root, mean)
-
-    def precision_times(self, columns: Array) -> Array:
-        """Multiply the columns of a matrix by the precision."""
-        return linalg.cho_solve(linalg.cho_factor(self.matrix), columns)
 
     def whiten(self, columns: Array, seen: Array) -> tuple[Array, float]:
         """Decorrelate the rows that were seen, and return the log determinant of doing so."""
@@ -193,10 +174,6 @@ class PrecisionMatrix(NamedTuple):
         partner = AffineMap(LinearMap.of(self.matrix), -(self.matrix @ mean))
         return Prior(axis, (Block(AffineMap(identity(axis.size), -mean), partner=partner),))
 
-    def precision_times(self, columns: Array) -> Array:
-        """Multiply the columns of a matrix by the precision."""
-        return self.matrix @ columns
-
     def whiten(self, columns: Array, seen: Array) -> tuple[Array, float]:
         """Decorrelate the rows that were seen, and return the log determinant of doing so."""
         # With the missing elements first, the trailing factor is that of the others' marginal.
@@ -205,7 +182,8 @@ class PrecisionMatrix(NamedTuple):
         return upper @ columns[seen], np.log(upper.diagonal()).sum()
 
 
-type Spread = Diagonal | CovarianceMatrix | PrecisionMatrix
+type Correlated = CovarianceMatrix | PrecisionMatrix
+type Spread = Diagonal | Correlated
 
 
 def _centred(size: int, weights: float | Array = 1.0) -> Block:
@@ -305,10 +283,9 @@ def _checked_sparse(matrix: Any, name: str, tolerance: float) -> sparse.csr_arra
     if (abs(matrix).sum(axis=1) > (2 + 1e-14) * diagonal).any():
         # Without diagonal dominance it takes a factorisation to tell.
         below = sparse.tril(scale @ matrix @ scale, -1, "coo")
+        pairs = Pairs(below.row, below.col, below.data)
         try:
-            sparse_factor(
-                SparseMatrix(np.sign(diagonal) + tolerance, Pairs(below.row, below.col, below.data))
-            )
+            sparse_factor(SparseMatrix(np.sign(diagonal) + tolerance, pairs))
         except BreakdownError:
             raise ValueError(f"`{name}` is not positive semidefinite.") from None
     return sparse.csr_array(matrix)

@@ -53,9 +53,8 @@ class LinearRegression(StaticSystem):
             prior_sd = np.inf
         spread = the_one_given(prior_sd=prior_sd, prior_cov=prior_cov)
         matrix, intercept = read_weights(X, "X"), bool(intercept)
-        self._columns = Dimension.of(
-            matrix.shape[1] if matrix.ndim == 2 else 1, "coefficient", (X, 1)
-        )
+        width = matrix.shape[1] if matrix.ndim == 2 else 1
+        self._columns = Dimension.of(width, "coefficient", (X, 1))
         matrix, rows = read_rows(self._columns, matrix, X, "X", noise_sd)
         noise = read_noise("noise_sd", noise_sd, rows)
         sensor = Sensor(matrix, np.zeros(()), noise, rows, "X", intercept)
@@ -128,14 +127,8 @@ class LinearRegression(StaticSystem):
         pymc.Model
             The enclosing model if there is one, or else a new one.
         """
-        from pymc_lgs.systems.static_model import write_model
-
-        spreads = ("prior_sd", "prior_cov", "noise_sd")
-        return write_model("beta", self._prior, self._stated, self._sensor, y, parameters, spreads)
+        return self._written("beta", ("prior_sd", "prior_cov", "noise_sd"), y, parameters)
 
     def _sensor_at(self, X: Any, noise_sd: Any) -> Sensor:
-        matrix, rows = self._sensor.weights, self._sensor.axis
-        if X is not None:
-            matrix, rows = read_rows(self._columns, read_weights(X, "X"), X, "X", noise_sd)
         noise = None if noise_sd is None else ("noise_sd", noise_sd)
-        return self._sensor.moved_to(matrix, rows, None, noise)
+        return self._sensor.moved_to(*self._sensor.read(X, self._columns, noise_sd), None, noise)

@@ -1,31 +1,51 @@
 """The observed half of a system: ``y | z ~ N(weights @ z + offset, noise)``."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import batched
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from scipy import sparse
 
+from pymc_lgs.gaussian import Gaussian, IndependentGaussian
 from pymc_lgs.newdata.labels import transposed
+from pymc_lgs.precision.qr import slabs_of, triangle
 from pymc_lgs.problem.fixed import AffineMap, Block
 from pymc_lgs.problem.linear_map import LinearMap, Part
 from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.checksums import Checksums
 from pymc_lgs.runtime.memory import COPIED_ELEMENTS, require_memory
-from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite
-from pymc_lgs.systems.out_of_core import Reduced, is_chunked, reduce_rows
-from pymc_lgs.systems.prior import (
-    CovarianceMatrix,
-    Diagonal,
-    Likelihood,
-    PrecisionMatrix,
-    Spread,
-    read_noise,
-)
+from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite, responses
+from pymc_lgs.systems.prior import Correlated, Diagonal, Likelihood, Spread, read_noise
 
 _UNSEALED = Checksums()
+
+_FAN_IN = 8
+
+
+class Reduced(NamedTuple):
+    """All that the likelihood needs of some rows.
+
+    That is the triangular factor of ``[weights, y - offset] / sd``, the number of rows that were
+    observed, and the sum of the logs of their noise sds.
+    """
+
+    upper: Array
+    rows: int
+    log_sd: float
+
+
+def _is_dask(value: Any) -> bool:
+    """Tell whether this is a Dask array, without importing Dask."""
+    return type(value).__module__.startswith("dask.array")
+
+
+def is_chunked(value: Any) -> bool:
+    """Tell whether this array is to be read a piece at a time."""
+    return isinstance(value, np.memmap) or _is_dask(value)
 
 
 def read_weights(value: Any, name: str) -> Any:
@@ -39,9 +59,8 @@ def read_weights(value: Any, name: str) -> Any:
             raise ValueError(f"`{name}` has chunks of unknown size. Call `compute_chunk_sizes`.")
     elif sparse.issparse(value):
         value = sparse.csr_array(value)
-        value = sparse.csr_array(
-            (finite(value.data, name), value.indices.copy(), value.indptr.copy()), value.shape
-        )
+        stored = finite(value.data, name), value.indices.copy(), value.indptr.copy()
+        value = sparse.csr_array(stored, value.shape)
     else:
         value = floats(value, name)
     if value.ndim > 2:
@@ -62,9 +81,8 @@ def read_rows(
         matrix = matrix.reshape(-1 if matrix.shape[0] else 0, columns.size)
     if matrix.ndim != 2 or matrix.shape[1] != columns.size:
         raise ValueError(f"`{name}` has shape {matrix.shape}, but needs {columns.size} columns.")
-    rows = Dimension.of(
-        matrix.shape[0], "observation", *((value, 0) for value in (source, *others))
-    )
+    labelled = [(value, 0) for value in (source, *others)]
+    rows = Dimension.of(matrix.shape[0], "observation", *labelled)
     if rows.dim == columns.dim:
         rows = rows._replace(dim=f"{rows.dim}_observed")
     return columns.align(matrix, source, 1, name), rows
@@ -72,24 +90,11 @@ def read_rows(
 
 @dataclass(frozen=True)
 class Sensor:
-    """How the latents are observed.
+    """How the latents are observed, along `axis`. The noise is positive definite.
 
-    Attributes
-    ----------
-    weights : ndarray, CSR array, memory-mapped array or Dask array
-        One row for each observation.
-    offset : ndarray
-        One number, or one for each row.
-    noise : Spread
-        Positive definite.
-    axis : Dimension
-        The rows.
-    name : str
-        What the caller calls the weights.
-    intercept : bool
-        Whether a column of ones precedes the weights. It is never stored.
-    checksums : Checksums
-        Of weights that are held by reference.
+    `weights`, which the caller calls `name`, is a dense, CSR, memory-mapped or Dask array. With
+    `intercept`, a column of ones that is never stored precedes it. `offset` is one number, or one
+    for each row. `checksums` are those of weights that are held by reference.
     """
 
     weights: Any
@@ -135,6 +140,20 @@ class Sensor:
         parts = Part(np.ones((count, 1)), columns[:1]), Part(self.loaded_weights, columns[1:])
         return AffineMap(LinearMap((count, width + 1), parts), offset)
 
+    @property
+    def error(self) -> Gaussian:
+        """The distribution of the noise."""
+        zeros = np.zeros(self.axis.size)
+        if isinstance(self.noise, Diagonal):
+            return IndependentGaussian(zeros, zeros + self.noise.variances)
+        return self.noise.prior(zeros, self.axis).gaussian()
+
+    def read(self, source: Any, columns: Dimension, *others: Any) -> tuple[Any, Dimension]:
+        """Return new weights and their rows as `read_rows` does, or for None the present ones."""
+        if source is None:
+            return self.weights, self.axis
+        return read_rows(columns, read_weights(source, self.name), source, self.name, *others)
+
     def moved_to(
         self, weights: Any, rows: Dimension, offset: Any, noise: tuple[str, Any] | None
     ) -> "Sensor":
@@ -150,16 +169,22 @@ class Sensor:
                 f"The {what} was given row by row, and the new `{self.name}` has other rows. "
                 f"Give their {what} too."
             )
+        unchanged = weights is self.weights and rows is self.axis
         return replace(
             self,
             weights=weights,
-            checksums=self.checksums
-            if weights is self.weights and rows is self.axis
-            else _UNSEALED,
+            checksums=self.checksums if unchanged else _UNSEALED,
             axis=rows,
             offset=self.offset if offset is None else rows.vector(offset, "offset"),
             noise=self.noise if noise is None else read_noise(*noise, rows),
         )
+
+    def precision_times(self, columns: Array) -> Array:
+        """Multiply the columns of a matrix by the precision of the noise."""
+        if isinstance(self.noise, Diagonal):
+            return columns / self.noise.variances[..., None]
+        white, _ = self.noise.whiten(np.eye(len(columns)), np.ones(len(columns), bool))
+        return white.T @ (white @ columns)
 
     def observe(self, y: Any) -> Likelihood:
         """Return the likelihood of one reading or many."""
@@ -183,7 +208,10 @@ class Sensor:
             if len(y) != 1:
                 return None
         columns = y.reshape(-1), self.offset, self.noise.variances
-        return reduce_rows(self.weights, columns, self.intercept, self.name)
+        reduce = partial(_reduce_chunk, self.intercept, self.name)
+        if _is_dask(self.weights):
+            return _reduce_by_tasks(reduce, self.weights, columns)
+        return reduce(self.weights, *columns)
 
 
 def _independent(signal: AffineMap, variances: Array, readings: Array) -> Likelihood:
@@ -203,9 +231,7 @@ def _independent(signal: AffineMap, variances: Array, readings: Array) -> Likeli
     return Likelihood((block,), -0.5 * scatter - log_scale)
 
 
-def _correlated(
-    signal: AffineMap, noise: CovarianceMatrix | PrecisionMatrix, readings: Array
-) -> Likelihood:
+def _correlated(signal: AffineMap, noise: Correlated, readings: Array) -> Likelihood:
     """Whiten the readings, in one block for each pattern of missing values."""
     weights, size = signal.matrix.toarray(), signal.matrix.shape[1]
     patterns, which = ~np.isnan(readings), np.zeros(1, int)
@@ -224,3 +250,59 @@ def _correlated(
         constant += len(group) * (log_determinant - seen.sum() * LOG_ROOT_2PI)
         constant -= 0.5 * (whitened[:, size + 1 :] ** 2).sum()
     return Likelihood(tuple(blocks), constant)
+
+
+def _reduce_by_tasks(reduce: Callable[..., Reduced], weights: Any, columns: tuple) -> Reduced:
+    """Reduce a Dask array by a tree of tasks on the current scheduler."""
+    import dask
+    import dask.array
+
+    weights = weights.rechunk({1: -1})
+
+    def pieces(column: Any) -> Any:
+        if column.ndim == 0:
+            return [column] * weights.numblocks[0]
+        if not _is_dask(column):
+            column = dask.array.from_array(column, chunks=weights.chunks[:1], name=False)
+        return column.rechunk(weights.chunks[:1]).to_delayed(optimize_graph=False)
+
+    # Optimising each array alone would compute twice a chunk that the weights and y share.
+    chunks = zip(weights.to_delayed(optimize_graph=False).ravel(), *map(pieces, columns))
+    level = [dask.delayed(reduce)(*chunk) for chunk in chunks]
+    while len(level) > 1:
+        level = [dask.delayed(_merge)(*group) for group in batched(level, _FAN_IN)]
+    return level[0].compute()
+
+
+def _reduce_chunk(
+    intercept: bool, name: str, weights: Any, y: Any, offset: Array, variances: Array
+) -> Reduced:
+    """Read every row once. The offset and the variances are one number, or one for each row."""
+    width = intercept + weights.shape[1] + 1
+    offset, variances = (np.broadcast_to(column, len(y)) for column in (offset, variances))
+    count, log_sd = 0, 0.0
+
+    def slabs() -> Iterator[Array]:
+        nonlocal count, log_sd
+        for rows in slabs_of(len(y), width):
+            target, sd = responses(y[rows]) - offset[rows], np.sqrt(variances[rows])
+            slab = np.empty((len(target), width), order="F")
+            slab[:, :intercept] = 1.0
+            slab[:, intercept:-1] = weights[rows]
+            if np.ma.is_masked(weights[rows]):
+                slab[:] = np.nan
+            require_finite(slab[:, :-1], name)
+            slab[:, -1] = target
+            slab *= 1 / sd[:, None]
+            seen = ~np.isnan(target)
+            count += int(seen.sum())
+            log_sd += np.log(sd[seen]).sum()
+            yield slab if seen.all() else slab[seen]
+
+    upper = triangle(slabs(), width)
+    return Reduced(upper, count, log_sd)
+
+
+def _merge(*parts: Reduced) -> Reduced:
+    uppers, counts, log_sds = zip(*parts)
+    return Reduced(triangle(uppers, len(uppers[0])), sum(counts), sum(log_sds))

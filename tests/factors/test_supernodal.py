@@ -61,8 +61,7 @@ def test_bad_pivot_is_reported(bad):
 
 
 @pytest.mark.parametrize(("stated", "size"), [(models.field, 24), (models.trend, 200)])
-def test_a_part_tells_a_field_from_a_band(stated, size, monkeypatch):
-    monkeypatch.setattr(banded, "_TRY_A_PART_FROM", 100)
+def test_a_field_is_told_from_a_band(stated, size):
     factor = banded.banded_factor(sparse_precision(stated(size)).matrix, 3)
     assert (factor is None) == (stated is models.field)
 

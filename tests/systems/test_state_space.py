@@ -32,7 +32,7 @@ def execution(request, monkeypatch):
             interpret = request.param == "interpreted" and work < 1e6
             return (kernel._function if interpret else kernel)(*arguments)
 
-    for module in ("steps", "scalar", "steady"):
+    for module in ("steps", "steady"):
         monkeypatch.setattr(f"pymc_lgs.factors.kalman.{module}.run_kernel", run)
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from pymc_lgs.errors import UnidentifiedError
-from pymc_lgs.factors.kalman.scalar import Scalar, is_scalar
+from pymc_lgs.factors.kalman.kernels import TINY
 from pymc_lgs.factors.kalman.steady import SettlingTest, Steady, uniform_runs
 from pymc_lgs.factors.kalman.steps import (
     Cursor,
     KalmanState,
     Keep,
     Measurements,
+    Scalar,
     Steps,
     Taped,
     Transitions,
@@ -31,22 +32,9 @@ class KalmanFactor:
     It answers to the names of a `Factor`, but has no `whiten`: with singular noise there is no
     precision. The filter runs step by step, except where its covariance has settled.
 
-    Parameters
-    ----------
-    start : KalmanState
-        The first state, before its observation.
-    observed, moving
-        The observations and transitions.
-    keep : {"last", "states", "tape"}
-        How much to remember. "last" gives `log_normalizer` and `end`, "states" the filtered
-        moments too, and "tape" everything.
-
-    Attributes
-    ----------
-    filtered_means : ndarray
-        A row for each step that is kept.
-    end : KalmanState
-        The state after the last observation or transition.
+    `start` is the state before the first observation, and `end` the one after the last observation
+    or transition. Keeping "last" gives `log_normalizer` and `end`, "states" the filtered moments
+    too, and "tape" everything.
     """
 
     def __init__(
@@ -54,19 +42,17 @@ class KalmanFactor:
     ) -> None:
         observed, self._log_density = _decorrelated(observed)
         if moving.moves == len(observed.y):  # the last transition leads to a step without data
-            observed = observed._replace(
-                y=np.pad(observed.y, ((0, 1), (0, 0)), constant_values=np.nan)
-            )
-        observed, moving = (
-            Measurements(*_plain(observed)),
-            Transitions(moving.moves, *_plain(moving[1:])),
-        )
+            y = np.pad(observed.y, ((0, 1), (0, 0)), constant_values=np.nan)
+            observed = observed._replace(y=y)
+        observed = Measurements(*_plain(observed))
+        moving = Transitions(moving.moves, *_plain(moving[1:]))
         steps, size = len(observed.y), len(start.mean)
         kept = 1 if keep == "last" else steps
         require_room(3 * kept * size, steps, size)
         self.filtered_means, self.end = np.empty((kept, size)), start
         self._stretches: list[tuple[slice, Stretch]] = []
-        self._inputs, self._scalar = (observed, moving, keep), is_scalar(start, observed)
+        self._inputs = observed, moving, keep
+        self._scalar = size == 1 and observed.noise.min(initial=1.0) > TINY
 
         for run in uniform_runs(observed, moving):
             for test in (settling := SettlingTest(run.stop - run.start, size)):

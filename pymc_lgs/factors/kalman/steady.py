@@ -73,10 +73,7 @@ class SettlingTest:
 
 
 class Steady:
-    """Repeats of a single `Taped` step, which ended at the mean and root that these start from.
-
-    The attributes are those of `Taped`.
-    """
+    """Repeats of a single `Taped` step, which ended at the mean and root that these start from."""
 
     degenerate = -1
 
@@ -86,22 +83,13 @@ class Steady:
         self.roots, self.diffuse_roots = step.roots, step.diffuse_roots
         self.end = step.end._replace(mean=step.end.mean.copy())
         seen, self._steps = np.flatnonzero(~np.isnan(observed.y[0])), len(observed.y)
+        self.noise_size = self._steps * step.noise_size
         gains, sds = step.gains[seen, :-1], step.gains[seen, -1]
         self._innovations = np.empty((self._steps if keep == "tape" else 1, len(seen)))
-        squares = run_kernel(
-            _steady_forwards,
-            work,
-            self.end.mean,
-            (observed.y, seen, observed.observation[0, seen], 1 / sds, gains),
-            (moving.transition[0], moving.drift),
-            (means, self._innovations),
-        )
+        sensing = observed.y, seen, observed.observation[0, seen], 1 / sds, gains
+        motion, history = (moving.transition[0], moving.drift), (means, self._innovations)
+        squares = run_kernel(_steady_forwards, work, self.end.mean, sensing, motion, history)
         self.log_density = -squares / 2 - self._steps * (np.log(sds) + LOG_ROOT_2PI).sum()
-
-    @property
-    def noise_size(self) -> int:
-        """How many standard normal numbers one draw of these steps takes."""
-        return self._steps * self._step.noise_size
 
     def backwards(self, cursor: Cursor, results: tuple[Array, ...]) -> None:
         """Fill `results` as `run_smoother` does, and move `cursor` to the step before."""
@@ -112,9 +100,8 @@ class Steady:
         else:
             self._spread(cursor, results)
         maps = tuple(map(np.ascontiguousarray, (*self._step.linear_map(), self.roots[0])))
-        run_kernel(
-            _steady_backwards, self._work, w, maps, self._means, self._innovations, results[0]
-        )
+        history = self._means, self._innovations
+        run_kernel(_steady_backwards, self._work, w, maps, history, results[0])
         cursor.w[:size, 0] = w
 
     def _spread(self, cursor: Cursor, results: tuple[Array, ...]) -> None:
@@ -178,11 +165,10 @@ def _steady_forwards(mean: Array, observed: Any, moving: Any, history: Any) -> f
 
 
 @Kernel
-def _steady_backwards(
-    w: Array, maps: Any, means: Array, innovations: Array, smoothed: Array
-) -> None:
+def _steady_backwards(w: Array, maps: Any, history: Any, smoothed: Array) -> None:
     """Carry the mean of `w` back in place, and write the smoothed means."""
-    (from_later, from_innovations, root), earlier = maps, np.empty(len(w))
+    (from_later, from_innovations, root), (means, innovations) = maps, history
+    earlier = np.empty(len(w))
     if len(w) == innovations.shape[1] == 1:
         later = w[0]
         for t in range(len(means) - 1, -1, -1):

@@ -86,7 +86,9 @@ def write_model(
     stacks = {name: _laid(name, term, outline) for name, term in stacks.items()}
     count, y = outline.axes.shocks.size, outline.time.values
     active = _active_shocks(stacks["transition_cov"], given.get("transition_cov"), count)
-    _require_positive(stacks["observation_cov"], bool(outline.series_axes))
+    root, multivariate = stacks["observation_cov"], bool(outline.series_axes)
+    if not (is_symbolic(root.value) or (root.rank == 2 and multivariate) or root.value.all()):
+        raise ValueError("PyMC needs every variance in `observation_cov` to be positive.")
     with declare.enclosing_model() as model:
         time = declare.add_dim(outline.time.axis)
         steps = model.dim_lengths[time]
@@ -105,7 +107,7 @@ def write_model(
         mean = terms["observation"].times(states) + terms["observation_offset"].value
         if not outline.series_axes:
             mean, y = mean[:, 0], y[:, 0]
-        noise = _noise(terms["observation_cov"], bool(outline.series_axes))
+        noise = _noise(terms["observation_cov"], multivariate)
         declare.declare_observed(mean, noise, y, (time, *map(declare.add_dim, outline.series_axes)))
     return model
 
@@ -145,27 +147,20 @@ def _shaped(name: str, value: Any, axes: Axes) -> Parameter:
     elif value.ndim == 1 and not is_vector and 1 in sizes:
         value = value.reshape(sizes)
     sizes = sizes[:1] if is_vector else sizes
-    known = value.type.shape[-len(sizes) :]
-    if value.ndim - len(sizes) not in (0, 1) or any(
-        k not in (None, s) for k, s in zip(known, sizes)
-    ):
+    fits = all(k in (None, s) for k, s in zip(value.type.shape[-len(sizes) :], sizes))
+    if value.ndim - len(sizes) not in (0, 1) or not fits:
         raise ValueError(f"`{name}` has shape {value.type.shape}, but one step's must be {sizes}.")
     if name.endswith("_cov"):
         value = pt.sqrt(value) if is_vector else pt.linalg.cholesky(value)
     return Parameter(value, value.ndim > len(sizes))
 
 
-def _require_positive(root: Parameter, has_series_axis: bool) -> None:
-    if not (is_symbolic(root.value) or (root.rank == 2 and has_series_axis) or root.value.all()):
-        raise ValueError("PyMC needs every variance in `observation_cov` to be positive.")
-
-
-def _noise(root: Parameter, has_series_axis: bool) -> Scale:
+def _noise(root: Parameter, multivariate: bool) -> Scale:
     value = root.value
-    if root.rank == 2 and has_series_axis:
+    if root.rank == 2 and multivariate:
         return Scale("cov", value @ value.mT)
     value = value[..., 0] if root.rank == 2 else value
-    return Scale("sigma", value if has_series_axis else value[..., 0])
+    return Scale("sigma", value if multivariate else value[..., 0])
 
 
 def _declare_first(start: KalmanState, given: dict[str, Any], states: Dimension) -> Any:

@@ -120,9 +120,8 @@ def _cholesky_factors(matrices: Array) -> tuple[Array, Array]:
             column = stack[j:, j] - np.einsum("ikt,kt->it", lower[j:, :j], lower[j, :j])
             lower[j:, j] = column / np.sqrt(column[0])
             clear &= column[0] > 1e-6 * stack[j, j]
-            clear &= (abs(stack[j:, j] - stack[j, j:]) <= 1e-13 * scales[j:] * scales[j]).all(
-                axis=0
-            )
+            asymmetry = abs(stack[j:, j] - stack[j, j:])
+            clear &= (asymmetry <= 1e-13 * scales[j:] * scales[j]).all(axis=0)
     return np.ascontiguousarray(np.moveaxis(lower, -1, 0)), ~clear
 
 

@@ -72,10 +72,8 @@ class StateSpaceSystem:
         control: Any = None,
         selection: Any = 1.0,
     ) -> None:
-        square, seen = (
-            floats(transition, "transition").shape,
-            floats(observation, "observation").shape,
-        )
+        square = floats(transition, "transition").shape
+        seen = floats(observation, "observation").shape
         size = square[-1] if square else 1
         states = Dimension.of(size, "state", (transition, -1), (observation, -1), (initial_mean, 0))
         series = states._replace(dim="series")
@@ -83,12 +81,8 @@ class StateSpaceSystem:
             rows = seen[-2] if len(seen) > 1 else 1
             series = Dimension.of(rows, "series", (observation, -2), (observation_cov, -1))
         control = np.zeros((size, 0)) if control is None else control
-        self._axes = Axes(
-            states,
-            series,
-            _columns_of(selection, "selection", states),
-            _columns_of(control, "control", states),
-        )
+        shocks = _columns_of(selection, "selection", states)
+        self._axes = Axes(states, series, shocks, _columns_of(control, "control", states))
         given = {
             "transition": transition,
             "transition_cov": transition_cov,

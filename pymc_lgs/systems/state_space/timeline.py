@@ -35,31 +35,9 @@ class Past(NamedTuple):
 class Timeline:
     """A series with a row for every step, those that its labels skip included.
 
-    Parameters
-    ----------
-    y : array_like
-        As the user gave it.
-    series : Dimension
-        Its columns.
-    schedules : mapping
-        For each parameter that varies in time.
-    elapsed : int
-        How many rows earlier batches had.
-    past : Past or None
-        Of those.
-    ahead : int
-        How many steps are to follow.
-
-    Attributes
-    ----------
-    values : ndarray
-        With NaN where an observation is missing.
-    axis, future : Dimension
-        Its steps, and those ahead.
-    rows : ndarray
-        The step of each row of `y`.
-    recent : Past or None
-        The `past` of the next batch.
+    Earlier batches had `elapsed` rows and left `past`, as this one leaves `recent` for the next.
+    `values` has NaN where an observation is missing, and `rows` is the step of each row of `y`.
+    `axis` holds the steps, and `future` those `ahead`.
     """
 
     def __init__(
