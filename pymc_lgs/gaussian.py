@@ -14,8 +14,7 @@ from typing_extensions import TypeVar
 
 from pymc_lgs.factors.base import Factor
 from pymc_lgs.newdata.labels import as_index, positions
-from pymc_lgs.problem.fixed import AffineMap
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import AffineMap, LinearMap
 from pymc_lgs.runtime import blas, chunks
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.checksums import Checksums

@@ -15,7 +15,7 @@ from pymc_lgs.graph.evaluate import Evaluator
 from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
 from pymc_lgs.graph.scan import Loop, vectorize
 from pymc_lgs.model.traced import Term, TracedModel, starting_point
-from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.problem.parametric import ParametricMap
 from pymc_lgs.runtime.arrays import Array
 
 _VERIFY_BELOW = 50_000

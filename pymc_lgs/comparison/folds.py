@@ -12,7 +12,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from pymc_lgs.comparison.joint import Joint
-from pymc_lgs.problem.linear_map import LinearMap, Part
+from pymc_lgs.problem.fixed import LinearMap, Part
 from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.chunks import BATCH_FLOATS, batches
 from pymc_lgs.runtime.memory import require_memory

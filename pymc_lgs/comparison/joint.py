@@ -17,9 +17,8 @@ from pymc_lgs.comparison.observations import ObservedData
 from pymc_lgs.errors import NotConjugateError, quoted
 from pymc_lgs.factors.base import is_selection
 from pymc_lgs.factors.choose import solve
-from pymc_lgs.problem.fixed import AffineMap, Problem
-from pymc_lgs.problem.linear_map import LinearMap, Part
-from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
+from pymc_lgs.problem.fixed import AffineMap, LinearMap, Part, Problem
+from pymc_lgs.problem.parametric import CONSTANT, Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array
 
 # Relative errors, with a margin: of the latents' response to a point, and of a sum.

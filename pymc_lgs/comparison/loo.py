@@ -37,8 +37,7 @@ from pymc_lgs.model.traced import (
     UnreadableModelError,
     root_model,
 )
-from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
-from pymc_lgs.problem.parametric_map import Entries, ParametricMap
+from pymc_lgs.problem.parametric import Entries, ParametricBlock, ParametricMap, ParametricProblem
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public, warn
 

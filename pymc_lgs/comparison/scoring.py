@@ -15,8 +15,7 @@ from pymc_lgs.integration.cholesky import CholeskyMethod
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.precision.reduction import row_lengths
-from pymc_lgs.problem.parametric import ParametricBlock
-from pymc_lgs.problem.parametric_map import Entries
+from pymc_lgs.problem.parametric import Entries, ParametricBlock
 from pymc_lgs.runtime import blas, chunks, costs
 from pymc_lgs.runtime.arrays import Array
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.problem.linear_map import LinearMap, Part, stacked_mixing
+from pymc_lgs.problem.fixed import LinearMap, Part, stacked_mixing
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import CACHED_FLOATS, row_slices
+from pymc_lgs.runtime.chunks import BATCH_FLOATS, batches, slices
 from pymc_lgs.runtime.memory import require_memory
 
 CANCELLATION = 1e7
@@ -19,8 +19,6 @@ CANCELLATION = 1e7
 
 LONGEST_ROW = 64
 """The variance of a row with more entries comes from a solve, not from its pairs."""
-
-_SOLVED_FLOATS = 2**23
 
 
 class BreakdownError(ArithmeticError):
@@ -107,9 +105,9 @@ class Factor(ABC):
     def covariance(self, rows: LinearMap) -> Array:
         """Return the dense covariance of ``rows @ z``."""
         count = rows.shape[0]
-        if count * self.size <= max(_SOLVED_FLOATS, 4 * count**2):
+        if count * self.size <= max(2 * BATCH_FLOATS, 4 * count**2):
             return self._covariance_from_roots(rows)
-        chunks = row_slices(count, _SOLVED_FLOATS // self.size)
+        chunks = batches(count, self.size)
         product = np.hstack([rows @ self.solve(rows.rows(c).toarray().T) for c in chunks])
         return (product + product.T) / 2
 
@@ -149,7 +147,7 @@ class Factor(ABC):
     def _variances_from_roots(self, rows: LinearMap, which: Array | None = None) -> Array:
         """Return the variances of all rows, or some, as sums of squares, which cannot cancel."""
         variances = np.empty(rows.shape[0] if which is None else len(which))
-        for chunk in row_slices(len(variances), _SOLVED_FLOATS // self.size):
+        for chunk in batches(len(variances), self.size):
             roots = self.roots(rows.rows(chunk if which is None else which[chunk]).toarray().T)
             variances[chunk] = np.einsum("ij,ij->j", roots, roots)
         return variances
@@ -178,7 +176,7 @@ class Factor(ABC):
         inner = roots.T @ roots
         sds = np.sqrt(inner.diagonal())
         twice_cross = None if scattered is None else np.multiply(2, self.solve(columns), order="C")
-        for chunk in row_slices(count, 4 * CACHED_FLOATS // width):
+        for chunk in slices(count, width / 4):
             dense = np.hstack([values[chunk] for values, _ in panels])
             product = dense @ inner
             if scattered is not None:
@@ -193,7 +191,7 @@ class Factor(ABC):
         for length in np.flatnonzero(np.bincount(lengths)[: LONGEST_ROW + 1]):
             alike = np.flatnonzero(lengths == length)
             first, second = np.triu_indices(length, 1)
-            for chunk in row_slices(len(alike), CACHED_FLOATS // max(len(first), 1)):
+            for chunk in slices(len(alike), max(len(first), 1)):
                 places = rows.indptr[alike[chunk]] + np.arange(length)[:, None]
                 index, value = rows.indices[places], rows.data[places]
                 total = (value**2 * self.inverse_diagonal[index]).sum(axis=0)

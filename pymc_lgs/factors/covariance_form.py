@@ -21,8 +21,7 @@ from pymc_lgs.factors.dense import DenseFactor
 from pymc_lgs.precision.dense import require_dense_memory
 from pymc_lgs.precision.products import gram, longest_sum
 from pymc_lgs.precision.sparse import SparsePrecision, is_dense, sparse_precision
-from pymc_lgs.problem.fixed import Problem
-from pymc_lgs.problem.linear_map import LinearMap, consecutive_columns
+from pymc_lgs.problem.fixed import LinearMap, Problem, consecutive_columns
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import EPSILON, LOG_ROOT_2PI, Array, is_uniform
 from pymc_lgs.runtime.chunks import slices

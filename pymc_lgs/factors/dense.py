@@ -11,8 +11,7 @@ from pymc_lgs.factors.base import BreakdownError, Factor, is_selection
 from pymc_lgs.precision.dense import require_dense_memory
 from pymc_lgs.precision.products import symmetric
 from pymc_lgs.precision.qr import triangle, weighted_slabs
-from pymc_lgs.problem.fixed import Problem
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import LinearMap, Problem
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.chunks import CACHED_FLOATS

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import LinearMap
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.chunks import CACHED_FLOATS, row_slices
 from pymc_lgs.runtime.jit import helper

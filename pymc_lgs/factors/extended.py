@@ -19,8 +19,7 @@ from pymc_lgs.factors.double_double import (
 )
 from pymc_lgs.factors.supernodal.structure import Structure, column_span, find_row, place
 from pymc_lgs.precision.products import product_count
-from pymc_lgs.problem.fixed import Problem
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import LinearMap, Problem
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.chunks import slices
 from pymc_lgs.runtime.jit import Kernel, helper

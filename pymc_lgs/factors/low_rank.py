@@ -13,7 +13,7 @@ from scipy import linalg
 from pymc_lgs.factors.base import CANCELLATION, BreakdownError, Factor
 from pymc_lgs.factors.dense import DenseFactor
 from pymc_lgs.precision.sparse import LowRank, SparseMatrix
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import LinearMap
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
 

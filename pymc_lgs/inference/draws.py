@@ -31,8 +31,8 @@ from pymc_lgs.model.lineage import all_inputs, is_shared_array
 from pymc_lgs.model.traced import TracedModel, UnreadableModelError, Variable
 from pymc_lgs.newdata import continuation
 from pymc_lgs.newdata.continuation import Draw, Fresh, FreshDraws
-from pymc_lgs.problem.linear_map import LinearMap
-from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.problem.fixed import LinearMap
+from pymc_lgs.problem.parametric import ParametricMap
 from pymc_lgs.runtime.arrays import Array, run_of
 from pymc_lgs.runtime.chunks import batches
 from pymc_lgs.runtime.memory import fits, require_memory

@@ -102,7 +102,7 @@ class Samplers:
             return handicap > 1
         try:
             with marginal.threads():
-                return not 2 * (_inflation(marginal, self._rng) - _HARMLESS_INFLATION) > handicap
+                return not _slowdown(marginal, self._rng) > handicap
         except (SamplerFailed, UntraceableError):
             return handicap > _USUAL_SLOWDOWN
 
@@ -247,11 +247,11 @@ def _node_seconds(node: Node) -> float:
     return costs.NUTS_ELEMENT * node.op.work(node) + costs.NUTS_PRODUCT * products
 
 
-def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
-    """Return how far the variables' variances exceed their variances given all the others.
+def _slowdown(marginal: Marginal, rng: np.random.Generator) -> float:
+    """Predict how many times slower NUTS is on the original model than on an easy one.
 
-    A funnel or a ridge makes that large, and slows NUTS roughly in proportion. A short run on the
-    original model, whose gradient is cheap, finds typical hyperparameters.
+    That follows how far a variable's variance exceeds its variance given all the others, as in a
+    funnel or on a ridge. A short run on the original model finds typical hyperparameters.
     """
     split = marginal.split
     inputs = [v.input for v in (*split.hyperparameters, *split.latents)]
@@ -271,9 +271,18 @@ def _inflation(marginal: Marginal, rng: np.random.Generator) -> float:
     theta = theta.repeat(2, axis=0)
     latents = split.latent_values(split.table(theta), z)
     points = side_by_side([theta, *(latents[v.input] for v in split.latents)], len(z))
-    of_theta, of_latents = np.split(points.var(axis=0) * gradient(points)[1].var(axis=0), [count])
+    pulls = gradient(points)[1]
+    of_theta, of_latents = np.split(points.var(axis=0) * pulls.var(axis=0), [count])
     if of_theta.max() > _SEPARATE_MODES:
         return np.inf  # NUTS would stay in whichever mode it came to
-    # The few values of theta depend on each other, so only the median of many is more than noise.
-    typical = np.median(of_theta) if count >= _FEWEST_FOR_A_MEDIAN else 0.0
-    return max(_HARMLESS_INFLATION * typical, of_latents.max())
+    slowdown = 2 * (of_latents.max() - _HARMLESS_INFLATION)
+    if count >= _FEWEST_FOR_A_MEDIAN:
+        return max(slowdown, 2 * _HARMLESS_INFLATION * (np.median(of_theta) - 1))
+    # The run's few values of theta show little of its variance. So compare the curvature of the
+    # marginal density with what the latents add to it, which is the variance of their pull.
+    added = np.mean((pulls[::2, :count] - pulls[1::2, :count]) ** 2, axis=0) / 2
+    centre, steps = theta[-1], (1 + pulls[:, :count].var(axis=0)) ** -0.5
+    around = centre + np.vstack([np.diag(steps), -np.diag(steps), 0 * steps])
+    above, below, height = np.split(marginal.log_density(around), [count, 2 * count])
+    curvature = np.fmax((2 * height - above - below) / steps**2, 1.0)
+    return max(slowdown, 1 + costs.NUTS_FUNNEL * (added / curvature).max())

@@ -15,8 +15,7 @@ from pymc_lgs.factors.choose import solve
 from pymc_lgs.gaussian import Gaussian, Layout, SolvedGaussian
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.ops import Label
-from pymc_lgs.problem.fixed import AffineMap
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import AffineMap, LinearMap
 from pymc_lgs.runtime.arrays import EPSILON, Array
 
 NO_THETA = np.empty((1, 0))

@@ -20,8 +20,7 @@ from pymc_lgs.newdata.merging import is_old
 from pymc_lgs.precision.dense import normal_equations
 from pymc_lgs.precision.products import symmetric
 from pymc_lgs.precision.qr import reduced_rows, slabs_of, triangle
-from pymc_lgs.problem.fixed import AffineMap, Problem
-from pymc_lgs.problem.linear_map import stacked_mixing
+from pymc_lgs.problem.fixed import AffineMap, Problem, stacked_mixing
 from pymc_lgs.problem.parametric import ParametricProblem
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import EPSILON, Array

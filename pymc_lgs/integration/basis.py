@@ -8,9 +8,16 @@ from scipy import linalg
 
 from pymc_lgs.precision.columns import monomials_at
 from pymc_lgs.precision.gram import Terms
-from pymc_lgs.problem.parametric import ParametricProblem
-from pymc_lgs.problem.parametric_map import CONSTANT, DenseProduct, Entries, ParametricMap
+from pymc_lgs.problem.parametric import (
+    CONSTANT,
+    DenseProduct,
+    Entries,
+    ParametricMap,
+    ParametricProblem,
+)
 from pymc_lgs.runtime.arrays import Array, distinct
+
+_DIAGONALISED_SIZES = range(8, 1500)
 
 
 class Basis(NamedTuple):
@@ -70,6 +77,8 @@ def diagonalised(terms: Terms, size: int, reference: Array) -> tuple[Terms, Arra
     tuple or None
         The terms over ``d`` and the basis, where ``z = basis @ d``. None if there is no such basis.
     """
+    if size not in _DIAGONALISED_SIZES:
+        return None
     row, column, value, monomial, table, magnitude = terms
     latent = row < size
     pair = np.argsort(-np.bincount(monomial[latent], minlength=table.shape[1]), kind="stable")[:2]

@@ -67,11 +67,6 @@ class CholeskyMethod(Method):
         self.cost = float(plan.cost + precision.cost)
         self.gradient_cost = costs.DIRECT_GRADIENT * len(precision.direct) + 2 * self.cost
 
-    @property
-    def is_mostly_dense(self) -> bool:
-        """Whether most latents are left to a dense factor."""
-        return isinstance(self.plan, EliminationPlan) and len(self.plan.tail) > self.size / 2
-
     def factor(self, coefficients: Array) -> Batch:
         """Return the Gaussians of a chunk of rows."""
         return self.plan.factor(self.precision.values(coefficients.T))
@@ -83,9 +78,8 @@ class CholeskyMethod(Method):
         gradients = self.precision.gradient(coefficients.T, moments).T
         for block, stacks in zip(self.precision.direct, values.designs):
             assert isinstance(factor, LevelFactor)
-            for gradient, point, root, *own in zip(
-                gradients, coefficients, factor.tail_root, *stacks
-            ):
+            members = zip(gradients, coefficients, factor.tail_root, *stacks)
+            for gradient, point, root, *own in members:
                 covariance = root[:, :-1] @ root[:, :-1].T
                 add_block_gradient(gradient, block, point, own, covariance.__rmatmul__, root[:, -1])
         error = rounding_error(values.magnitudes, moments[: self.size + 1])

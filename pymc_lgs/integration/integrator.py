@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from pymc_lgs.factors.elimination import EliminationPlan
 from pymc_lgs.factors.program import Program
 from pymc_lgs.integration.basis import Basis, diagonalised
 from pymc_lgs.integration.cholesky import CholeskyMethod, analysed
@@ -21,17 +22,14 @@ from pymc_lgs.precision.gram import gram, terms_of
 from pymc_lgs.precision.parametric import Precision
 from pymc_lgs.precision.reduction import longest_row, sort_blocks
 from pymc_lgs.precision.rows import Rows
-from pymc_lgs.problem.parametric import ParametricProblem, forms_of
-from pymc_lgs.problem.parametric_map import ParametricMap
-from pymc_lgs.runtime import blas
+from pymc_lgs.problem.parametric import ParametricMap, ParametricProblem, forms_of
+from pymc_lgs.runtime import blas, costs
 from pymc_lgs.runtime.arrays import Array
 
 _COMFORTABLE = TOLERANCE / 100
 _ROUGH = 1e-3  # an error that leaves the mean good enough to centre on
 _LONGEST_ROW = 2500
 _MOST_DIRECT_FLOATS = 3e7
-_CHEAP_SECONDS = 1e-4
-_DIAGONALISED_SIZES = range(8, 1500)
 _MOST_WHITENED_COLUMNS = 1500
 _MOST_WHITENED_FLOATS = 1e8
 
@@ -81,14 +79,15 @@ class Integrator:
     def tune(self, reference: Array) -> None:
         """Move to other typical coefficients, keeping all that is accurate there too."""
         with np.errstate(all="ignore"), blas.single_threaded():
-            if self.fast is self._exact and not self._adopt(Basis(), reference, None):
-                error = 0.0
-            elif (error := self.fast.error(reference)) > _COMFORTABLE:
-                for basis in self._bases(reference, error):
-                    if self._adopt(basis, reference, error / 10):
-                        error = self.fast.error(reference)
-                    if error < _COMFORTABLE:
-                        break
+            # Whitening makes the precision dense, which the new reference may not need.
+            if self.fast is self._exact or all(part is not None for part in self._basis):
+                self._adopt(Basis(), reference, None)
+            error = 0.0 if self.fast is self._exact else self.fast.error(reference)
+            for basis in self._bases(reference, error) if error > _COMFORTABLE else ():
+                if self._adopt(basis, reference, error / 10):
+                    error = self.fast.error(reference)
+                if error < _COMFORTABLE:
+                    break
         self.ill_conditioned, self._log_jacobian = error > TOLERANCE, self._basis.log_jacobian()
         if isinstance(self.fast, CholeskyMethod):
             self.fast.draw_near(None if self.ill_conditioned else reference)
@@ -163,9 +162,8 @@ class Integrator:
         problem, (origin, axes) = self._problem, self._basis
         exact = cache(partial(self._exact.solution, reference))
         if isinstance(self.fast, CholeskyMethod) and axes is None and error < _ROUGH:
-            yield Basis(
-                self.fast.factor(reference[None]).mean[:, 0] + (0 if origin is None else origin)
-            )
+            shift = self.fast.factor(reference[None]).mean[:, 0]
+            yield Basis(shift if origin is None else origin + shift)
         elif problem.size and (factor := exact()) is not None:
             yield Basis(factor.mean)
         forms = [form for block in problem.blocks for form in forms_of(block)]
@@ -198,11 +196,11 @@ def _fast_method(
     if (plan := analysed(precision, like)) is None:
         return None
     method = CholeskyMethod(precision, plan, rows, grams if plain else None)
-    dense = plain and size in _DIAGONALISED_SIZES and method.is_mostly_dense
-    if dense and (found := diagonalised(terms, size, reference)):
+    dense = isinstance(plan, EliminationPlan) and len(plan.tail) > size / 2
+    if plain and dense and (found := diagonalised(terms, size, reference)):
         simpler = analysed(rotated := Precision(size, found[0]))
         # If much stays dense, drawing near the reference is the greater saving.
-        if simpler and simpler.cost < max(plan.cost / 20, _CHEAP_SECONDS):
+        if simpler and simpler.cost < max(plan.cost / 20, costs.NEGLIGIBLE_POINT):
             method = CholeskyMethod(rotated, simpler)
             method.name = "simultaneous diagonalisation"
             return method, found[1]

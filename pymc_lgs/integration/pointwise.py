@@ -1,6 +1,7 @@
 """Integrate by solving the fixed problem at each point, as for an exact posterior."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from math import prod
 
 import numpy as np
 from scipy import sparse
@@ -18,19 +19,17 @@ from pymc_lgs.problem.dense_map import (
     add_weight_gradient,
     pull_back,
 )
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import LinearMap
 from pymc_lgs.problem.parametric import (
+    CONSTANT,
     ParametricBlock,
     ParametricProblem,
     block_rows,
     forms_of,
     rows_with_products,
 )
-from pymc_lgs.problem.parametric_map import CONSTANT
 from pymc_lgs.runtime import chunks, costs
 from pymc_lgs.runtime.arrays import Array
-
-_DENSE_FLOATS = 2**22
 
 
 class Pointwise(Method):
@@ -42,20 +41,13 @@ class Pointwise(Method):
     floats = chunks.CACHED_FLOATS
     name = "the exact solver at each point"
 
-    def __init__(
-        self, problem: ParametricProblem, charge: Callable[[float], None] = lambda seconds: None
-    ) -> None:
+    def __init__(self, problem: ParametricProblem, charge: Callable[[float], None]) -> None:
         self._problem, self._charge, self.size = problem, charge, problem.size
         forms = [form for block in problem.blocks for form in forms_of(block)]
         shapes = [product.matrix.shape for form in forms for product in form.products]
-        self.cost = (
-            costs.SOLVE
-            + costs.SOLVED_ENTRY * sum(len(form.entries.row) for form in forms)
-            + sum(
-                rows * columns * (10 * costs.ELEMENT + 2 * costs.DENSE_PRODUCT * min(rows, columns))
-                for rows, columns in shapes
-            )
-        )
+        self.cost = costs.SOLVE + costs.SOLVED_ENTRY * sum(len(form.entries.row) for form in forms)
+        for shape in shapes:
+            self.cost += prod(shape) * (10 * costs.ELEMENT + 2 * costs.DENSE_PRODUCT * min(shape))
         self.gradient_cost = 5 * self.cost
 
     def solution(self, coefficients: Array) -> Factor | None:
@@ -63,8 +55,7 @@ class Pointwise(Method):
         if not np.isfinite(coefficients).all():
             return None
         try:
-            with np.errstate(all="ignore"):
-                solution = solve(self._problem.at(coefficients))
+            solution = solve(self._problem.at(coefficients))
         except FloatingPointError:
             return None
         except UnidentifiedError:
@@ -94,27 +85,18 @@ class Pointwise(Method):
         def times_covariance(matrix: Array) -> Array:
             return np.pad(solution.solve(matrix[:, :-1].T.copy()).T, [(0, 0), (0, 1)])
 
-        with np.errstate(all="ignore"):
-            pull_back(gradient, self._problem.remainder, coefficients, mean[None])
-            for block in self._problem.blocks:
-                dense = rows_with_products(block)
-                if not dense.all():
-                    _add_sparse_gradient(
-                        gradient, block_rows(block, ~dense), coefficients, solution
-                    )
-                for piece in _pieces(block, dense, max(_DENSE_FLOATS // len(mean), 1)):
-                    forms = (DenseMap(form, len(mean)) for form in forms_of(piece))
-                    matrices = [form.at(coefficients[None])[0] for form in forms]
-                    add_block_gradient(
-                        gradient, piece, coefficients, matrices, times_covariance, mean
-                    )
+        pull_back(gradient, self._problem.remainder, coefficients, mean[None])
+        for block in self._problem.blocks:
+            dense = rows_with_products(block)
+            if not dense.all():
+                _add_sparse_gradient(gradient, block_rows(block, ~dense), coefficients, solution)
+            order = np.cumsum(dense) - 1
+            for rows in chunks.batches(int(dense.sum()), len(mean)):
+                piece = block_rows(block, dense & (rows.start <= order) & (order < rows.stop))
+                forms = (DenseMap(form, len(mean)) for form in forms_of(piece))
+                matrices = [form.at(coefficients[None])[0] for form in forms]
+                add_block_gradient(gradient, piece, coefficients, matrices, times_covariance, mean)
         return solution.log_normalizer, gradient
-
-
-def _pieces(block: ParametricBlock, marked: Array, rows: int) -> Iterator[ParametricBlock]:
-    piece = (np.cumsum(marked) - 1) // rows
-    for number in np.unique(piece[marked]):
-        yield block_rows(block, marked & (piece == number))
 
 
 def _add_sparse_gradient(

@@ -30,8 +30,13 @@ from pymc_lgs.graph.scan import Loop
 from pymc_lgs.graph.trace import RANDOM, Tracer
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.model.lineage import operation
-from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem, block_rows
-from pymc_lgs.problem.parametric_map import CONSTANT, ParametricMap
+from pymc_lgs.problem.parametric import (
+    CONSTANT,
+    ParametricBlock,
+    ParametricMap,
+    ParametricProblem,
+    block_rows,
+)
 from pymc_lgs.runtime import chunks
 from pymc_lgs.runtime.arrays import Array
 

@@ -14,8 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.problem.dense_map import DenseMap
-from pymc_lgs.problem.linear_map import LinearMap
-from pymc_lgs.problem.parametric_map import CoefficientMatrix, DenseProduct, Entries, ParametricMap
+from pymc_lgs.problem.fixed import LinearMap
+from pymc_lgs.problem.parametric import CoefficientMatrix, DenseProduct, Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array, distinct, is_uniform
 
 

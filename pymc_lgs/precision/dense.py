@@ -14,8 +14,7 @@ from pymc_lgs.precision.products import (
     symmetric,
 )
 from pymc_lgs.precision.sparse import SparseSum
-from pymc_lgs.problem.fixed import AffineMap, Block, Problem
-from pymc_lgs.problem.linear_map import Part, consecutive_columns, mixed
+from pymc_lgs.problem.fixed import AffineMap, Block, Part, Problem, consecutive_columns, mixed
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 

@@ -8,7 +8,7 @@ from scipy import sparse
 from pymc_lgs.precision.columns import ExpandedColumns, expand, joined_monomials
 from pymc_lgs.precision.products import Pairs, Side
 from pymc_lgs.precision.sparse import SparseSum
-from pymc_lgs.problem.linear_map import LinearMap, Part, stacked_mixing
+from pymc_lgs.problem.fixed import LinearMap, Part, stacked_mixing
 from pymc_lgs.problem.parametric import ParametricBlock, columns_in
 from pymc_lgs.runtime.arrays import Array, distinct, is_uniform
 

@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.problem.linear_map import Part
+from pymc_lgs.problem.fixed import Part
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import CACHED_FLOATS, row_slices
+from pymc_lgs.runtime.chunks import slices
 from pymc_lgs.runtime.memory import require_memory
 
 type Side = tuple[list[Part], sparse.csr_array | None]
@@ -191,7 +191,7 @@ def row_chunks(panels: Sequence[Array], rows: int, columns: int) -> Sequence[sli
     Rows of a wide panel that end near the same column are kept together, so that any selection
     of a triangular matrix's rows is as cheap as the triangle.
     """
-    chunks = row_slices(rows, max(CACHED_FLOATS // max(columns, 1), _WIDE_ROWS))
+    chunks = slices(rows, max(columns, 1), _WIDE_ROWS)
     widest = max(panels, key=lambda panel: panel.shape[1], default=None)
     if widest is None or widest.shape[1] < WIDE:
         return chunks
@@ -201,11 +201,6 @@ def row_chunks(panels: Sequence[Array], rows: int, columns: int) -> Sequence[sli
         return chunks
     order = np.argsort(ends, kind="stable")
     return [order[chunk] for chunk in chunks]
-
-
-def least_chunks(columns: int) -> int:
-    """Return how many of the `row_chunks` are worth a thread."""
-    return 16 if columns < WIDE // 2 else 2
 
 
 def used_columns(chunk: Array) -> int:
@@ -237,7 +232,7 @@ def _scaled_gram(panels: Sequence[Array], scales: Array | None) -> Array:
     columns = sum(panel.shape[1] for panel in panels)
     chunks = row_chunks(panels, len(panels[0]), columns)
     work = partial(_gram_of_chunks, panels, scales)
-    total, *others = blas.in_step(work, chunks, columns, least_chunks(columns))
+    total, *others = blas.in_step(work, chunks, columns, least=16 if columns < WIDE // 2 else 2)
     for other in others:
         total += other
     return total

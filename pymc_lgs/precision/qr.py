@@ -7,8 +7,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from pymc_lgs.precision.dense import normal_equations
-from pymc_lgs.problem.fixed import AffineMap, Block, Problem
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import AffineMap, Block, LinearMap, Problem
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import EPSILON, Array
 from pymc_lgs.runtime.chunks import CACHED_FLOATS, slices

@@ -7,14 +7,17 @@ import numpy as np
 
 from pymc_lgs.precision.columns import stays_dense
 from pymc_lgs.problem.parametric import (
+    CONSTANT,
+    CoefficientMatrix,
+    Entries,
     ParametricBlock,
+    ParametricMap,
     ParametricProblem,
     block_rows,
     columns_in,
     forms_of,
     rows_with_products,
 )
-from pymc_lgs.problem.parametric_map import CONSTANT, CoefficientMatrix, Entries, ParametricMap
 from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, distinct, is_uniform
 

@@ -5,8 +5,8 @@ from scipy import sparse
 
 from pymc_lgs.precision.columns import Monomials, expand
 from pymc_lgs.precision.products import panel_products
-from pymc_lgs.problem.linear_map import Part, stacked_mixing
-from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.problem.fixed import Part, stacked_mixing
+from pymc_lgs.problem.parametric import ParametricMap
 from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, distinct, pairs_in_rows
 

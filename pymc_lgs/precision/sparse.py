@@ -20,8 +20,7 @@ from pymc_lgs.precision.products import (
     symmetric,
     weigh_rows,
 )
-from pymc_lgs.problem.fixed import Block, Problem
-from pymc_lgs.problem.linear_map import LinearMap, Part, mixed, stacked_mixing
+from pymc_lgs.problem.fixed import Block, LinearMap, Part, Problem, mixed, stacked_mixing
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 

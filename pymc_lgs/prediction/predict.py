@@ -38,10 +38,8 @@ from pymc_lgs.model.lineage import all_inputs
 from pymc_lgs.model.traced import PyMCModel, TracedModel, root_model
 from pymc_lgs.newdata.change import Change
 from pymc_lgs.prediction.forecast import PredictedNodes, requested, require_finite
-from pymc_lgs.problem.fixed import AffineMap, Block
-from pymc_lgs.problem.linear_map import LinearMap
-from pymc_lgs.problem.parametric import forms_of
-from pymc_lgs.problem.parametric_map import ParametricMap
+from pymc_lgs.problem.fixed import AffineMap, Block, LinearMap
+from pymc_lgs.problem.parametric import ParametricMap, forms_of
 from pymc_lgs.runtime.arrays import Array, Seed
 from pymc_lgs.runtime.process import public
 

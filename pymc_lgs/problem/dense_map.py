@@ -5,13 +5,14 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.problem.parametric import ParametricBlock, forms_of
-from pymc_lgs.problem.parametric_map import (
+from pymc_lgs.problem.parametric import (
     CONSTANT,
     CoefficientMatrix,
     DenseProduct,
     Entries,
+    ParametricBlock,
     ParametricMap,
+    forms_of,
 )
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory

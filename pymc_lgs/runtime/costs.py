@@ -40,6 +40,8 @@ GRAM, LISTED_TERM, LISTING = 5e-4, 4e-9, 4e-8
 """One call of `gram`; one term of a `Precision` at one point; and listing that term, once."""
 SERIES = 5e-3
 """Python's share of setting up `SeriesDraws`."""
+NEGLIGIBLE_POINT = 1e-4
+"""A point that costs less than this takes no longer to factorise than to draw by a series."""
 DIRECT_GRADIENT = 3e-4
 """Python's share of the gradient of a direct block at one point."""
 SOLVE, SOLVED_ENTRY, RETRY = 2e-4, 2e-7, 8e-4
@@ -73,6 +75,9 @@ NUTS_TUNING, NUTS_PARALLEL_CHAINS = 400, 2
 """The draws of its warm-up, and how many chains run at once."""
 NUTS_FEWEST_STEPS, NUTS_STEPS = 7, 2.2
 """The steps of a draw: at least, and over the fourth root of the dimension."""
+NUTS_FUNNEL = 5.0
+"""Iterations for each effective draw of a scale, for each time that its latents add its marginal
+curvature. It measured about 20 on two fields, which are the hardest case."""
 NUTS_WORTH = 1.8
 """The effective size of one of its draws, in ours: NUTS is antithetic on an easy model."""
 

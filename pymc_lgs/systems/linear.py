@@ -11,8 +11,7 @@ from scipy import sparse
 from pymc_lgs.factors.base import Factor
 from pymc_lgs.gaussian import Gaussian, Layout, NoisyGaussian, SolvedGaussian
 from pymc_lgs.newdata.labels import loading, transposed
-from pymc_lgs.problem.fixed import AffineMap
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import AffineMap, LinearMap
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.runtime.process import public

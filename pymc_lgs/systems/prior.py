@@ -18,8 +18,7 @@ from pymc_lgs.precision.dense import normal_equations
 from pymc_lgs.precision.products import Pairs, symmetric
 from pymc_lgs.precision.qr import folded
 from pymc_lgs.precision.sparse import SparseMatrix
-from pymc_lgs.problem.fixed import AffineMap, Block, Problem
-from pymc_lgs.problem.linear_map import LinearMap, Part
+from pymc_lgs.problem.fixed import AffineMap, Block, LinearMap, Part, Problem
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 from pymc_lgs.systems.inputs import Dimension, finite, floats, require_finite

@@ -13,8 +13,7 @@ from scipy import sparse
 from pymc_lgs.gaussian import Gaussian, IndependentGaussian
 from pymc_lgs.newdata.labels import transposed
 from pymc_lgs.precision.qr import slabs_of, triangle
-from pymc_lgs.problem.fixed import AffineMap, Block
-from pymc_lgs.problem.linear_map import LinearMap, Part
+from pymc_lgs.problem.fixed import AffineMap, Block, LinearMap, Part
 from pymc_lgs.runtime.arrays import LOG_ROOT_2PI, Array
 from pymc_lgs.runtime.checksums import Checksums
 from pymc_lgs.runtime.memory import COPIED_ELEMENTS, require_memory

@@ -5,8 +5,7 @@ from decimal import Decimal, localcontext
 import numpy as np
 from scipy import sparse
 
-from pymc_lgs.problem.fixed import AffineMap, Block, Problem
-from pymc_lgs.problem.linear_map import LinearMap, Part
+from pymc_lgs.problem.fixed import AffineMap, Block, LinearMap, Part, Problem
 
 as_decimal = np.vectorize(lambda number: Decimal(float(number)), otypes=[object])
 

@@ -10,8 +10,7 @@ from scipy import sparse
 from pymc_lgs.errors import UnidentifiedError
 from pymc_lgs.factors import choose
 from pymc_lgs.factors.choose import solve
-from pymc_lgs.problem.fixed import Block
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import Block, LinearMap
 from tests.factors import models
 from tests.factors.oracle import Oracle, affine, differences, normal, parts, pick, problem
 

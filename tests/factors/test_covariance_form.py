@@ -11,8 +11,7 @@ from scipy import sparse
 
 import pymc_lgs as lgs
 from pymc_lgs.factors import choose
-from pymc_lgs.problem.fixed import KernelRoot
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import KernelRoot, LinearMap
 from tests.factors import models
 from tests.factors.oracle import Oracle, differences, normal, parts, pick, problem
 from tests.factors.test_structures import check_everything

@@ -18,7 +18,7 @@ from pymc_lgs.factors import choose
 from pymc_lgs.factors.accuracy import is_sum_of_squares
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.precision.sparse import sparse_precision
-from pymc_lgs.problem.linear_map import LinearMap
+from pymc_lgs.problem.fixed import LinearMap
 from tests.factors import models
 from tests.factors.oracle import Oracle, affine, differences, normal, parts, pick, problem
 

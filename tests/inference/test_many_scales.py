@@ -169,6 +169,7 @@ def scales_from_a_scan():
         pytest.param(lambda: awkward.relevance(1000, 150), False, id="costly and easy for NUTS"),
         pytest.param(lambda: models.horseshoe(100, 150), True, id="costly and hard for NUTS"),
         pytest.param(lambda: awkward.heteroscedastic(3000, 40, 30), False, id="noise by row"),
+        pytest.param(lambda: models.unknown_field(60), True, id="the scale of a field"),
         pytest.param(awkward.spike_and_slab, False, id="many indicators"),
         pytest.param(scales_from_a_scan, False, id="no gradient"),
     ],

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
-from pymc_lgs.problem.parametric_map import (
+from pymc_lgs.problem.parametric import (
     CONSTANT,
     CoefficientMatrix,
     DenseProduct,
     Entries,
+    ParametricBlock,
     ParametricMap,
+    ParametricProblem,
 )
 
 

@@ -7,7 +7,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from pymc_lgs.factors import program
-from pymc_lgs.integration import cholesky, exchangeable, integrator
+from pymc_lgs.integration import basis, cholesky, exchangeable, integrator
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.precision import gram, rows
 from pymc_lgs.precision.reduction import sort_blocks
@@ -132,7 +132,7 @@ def test_only_the_wanted_latents_are_drawn(case, route):
 @pytest.mark.parametrize("count", [1, 3])
 def test_every_batch_is_a_factor(case, route, count, monkeypatch):
     monkeypatch.setattr(exchangeable, "_FEWEST_LATENTS", np.inf)
-    monkeypatch.setattr(integrator, "_DIAGONALISED_SIZES", ())
+    monkeypatch.setattr(basis, "_DIAGONALISED_SIZES", ())
     points, size = case.points(count), case.problem.size
     factor = Integrator(*case).fast.factor(points)
     columns = np.random.default_rng(0).normal(size=(size, 3))

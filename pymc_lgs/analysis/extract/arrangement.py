@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from pymc_lgs.problem.parametric_map import CONSTANT, DenseProduct, Entries, ParametricMap
+from pymc_lgs.problem.parametric import CONSTANT, DenseProduct, Entries, ParametricMap
 from pymc_lgs.runtime import blas
 from pymc_lgs.runtime.arrays import Array, groups, is_repeated, is_same, repeated, tally
 from pymc_lgs.runtime.chunks import row_slices

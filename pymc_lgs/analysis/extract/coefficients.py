@@ -12,7 +12,7 @@ from pymc_lgs.graph.elementwise import Elementwise, broadcast_from, cast, elemen
 from pymc_lgs.graph.evaluate import Evaluator, constant
 from pymc_lgs.graph.linalg import Cholesky
 from pymc_lgs.graph.node import FLOAT, Node, literal, ordered
-from pymc_lgs.problem.parametric_map import Entries
+from pymc_lgs.problem.parametric import Entries
 from pymc_lgs.runtime.arrays import Array, distinct, is_repeated, pick, repeated
 
 SMALL = 64

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_lgs.problem.parametric_map import Entries
+from pymc_lgs.problem.parametric import Entries
 from pymc_lgs.runtime.arrays import Array, counting, distinct, is_repeated, is_uniform, repeated
 from pymc_lgs.runtime.memory import require_memory
 

@@ -18,8 +18,13 @@ from pymc_lgs.graph import ops
 from pymc_lgs.graph.linalg import kernel_roots
 from pymc_lgs.graph.node import Node, sources_of
 from pymc_lgs.graph.scan import State
-from pymc_lgs.problem.parametric import ParametricBlock, ParametricProblem
-from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
+from pymc_lgs.problem.parametric import (
+    CONSTANT,
+    Entries,
+    ParametricBlock,
+    ParametricMap,
+    ParametricProblem,
+)
 from pymc_lgs.runtime.arrays import Array, counting, is_same, is_uniform, pick, repeated
 
 _MERGE_BELOW = 128

@@ -21,7 +21,7 @@ from pymc_lgs.graph.elementwise import Elementwise, broadcast_from
 from pymc_lgs.graph.linalg import MatMul
 from pymc_lgs.graph.node import FLOAT, Node, Op
 from pymc_lgs.graph.ops import Linear, Move, Reduce, Reshape
-from pymc_lgs.problem.parametric_map import (
+from pymc_lgs.problem.parametric import (
     CONSTANT,
     CoefficientMatrix,
     DenseProduct,

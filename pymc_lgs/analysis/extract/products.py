@@ -15,7 +15,7 @@ from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.matrices import diagonal_of, if_mostly_zeros
 from pymc_lgs.graph.node import Node
 from pymc_lgs.graph.ops import combine, reshape
-from pymc_lgs.problem.parametric_map import CoefficientMatrix, Entries
+from pymc_lgs.problem.parametric import CoefficientMatrix, Entries
 from pymc_lgs.runtime.arrays import Array, distinct, groups, repeated
 
 _LARGE_MATRIX = 100

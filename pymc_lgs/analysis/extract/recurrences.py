@@ -14,7 +14,7 @@ from scipy import sparse
 
 from pymc_lgs.analysis.extract.coefficients import Coefficients, Scaled
 from pymc_lgs.analysis.extract.entries import coalesced, copies, negated, nonzero, shifted, spans
-from pymc_lgs.problem.parametric_map import CONSTANT, Entries, ParametricMap
+from pymc_lgs.problem.parametric import CONSTANT, Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array, counting, pick, repeated, run_of, tally
 
 TINY = 1e-6

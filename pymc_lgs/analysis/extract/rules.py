@@ -18,7 +18,7 @@ from pymc_lgs.graph.elementwise import Elementwise, broadcast_from
 from pymc_lgs.graph.evaluate import constant
 from pymc_lgs.graph.node import Node, Op, literal
 from pymc_lgs.graph.scan import Loop, State, vectorize
-from pymc_lgs.problem.parametric_map import Entries
+from pymc_lgs.problem.parametric import Entries
 from pymc_lgs.runtime.arrays import Array, counting, distinct, groups, pick, repeated, run_of
 from pymc_lgs.runtime.memory import require_memory
 

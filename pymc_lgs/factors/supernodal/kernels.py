@@ -2,10 +2,18 @@
 
 import numpy as np
 
-from pymc_lgs.factors.supernodal.fronts import eliminate_front, invert_front
+from pymc_lgs.factors.supernodal.fronts import (
+    LOWER,
+    PLAIN,
+    RIGHT,
+    TRANSPOSED,
+    eliminate_front,
+    gemm,
+    invert_front,
+    trsm,
+)
 from pymc_lgs.factors.supernodal.structure import Structure, find_row
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.compiled_blas import LOWER, PLAIN, RIGHT, TRANSPOSED, gemm, trsm
 from pymc_lgs.runtime.jit import Kernel, helper
 
 _FEW_COLUMNS = 6
