@@ -18,7 +18,12 @@ class Checksums:
     """Checksums of some named arrays. Taking or checking them is one pass over each."""
 
     def __init__(self, arrays: Iterable[tuple[str, Array]] = ()) -> None:
-        self._held = [(name, array, _checksums(array)) for name, array in arrays]
+        views: dict[int, list[tuple[str, Array]]] = {}
+        for name, array in arrays:
+            views.setdefault(id(array if array.base is None else array.base), []).append(
+                (name, array)
+            )
+        self._held = [(*own, _checksums(own[1])) for each in views.values() for own in _whole(each)]
 
     @property
     def is_finite(self) -> bool:
@@ -53,6 +58,19 @@ class Checksums:
         # What is loaded has arrays of its own.
         self.check()
         return Checksums, ()
+
+
+def _whole(views: list[tuple[str, Array]]) -> list[tuple[str, Array]]:
+    """Replace the columns of one array by that array, which takes one pass and not one for each."""
+    base = views[0][1].base
+    if (
+        len(views) > 1
+        and type(base) is np.ndarray
+        and base.dtype == views[0][1].dtype
+        and sum(view.size for _, view in views) == base.size
+    ):
+        return [(f"An array of shape {base.shape}", base)]
+    return views
 
 
 def _checksums(array: Array) -> Array:

@@ -87,3 +87,19 @@ def test_a_large_design_with_a_gap_is_refused():
     X[77, 1] = np.nan
     with pytest.raises(ValueError, match="missing or infinite"):
         lgs.LinearRegression(X, noise_sd=1)
+
+
+@pytest.mark.parametrize(("used", "refused"), [(5, True), (3, True), (2, False)])
+def test_columns_of_one_array(used, refused):
+    X = design(5000)
+    with pm.Model():
+        terms = (pm.Normal(f"b{k}") * X[:, k] for k in range(used))
+        pm.Normal("y", pm.Deterministic("mean", sum(terms)), 1, observed=X.sum(1))
+        post = lgs.posterior()
+    expected = X[:, :used] @ [post[f"b{k}"].mean for k in range(used)]
+    edit_one(X)
+    if refused:
+        with pytest.raises(ValueError, match="overwritten"):
+            post["mean"]
+    else:
+        np.testing.assert_allclose(post["mean"].mean, expected, atol=1e-12)
