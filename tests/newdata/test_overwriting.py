@@ -91,7 +91,7 @@ def test_a_large_design_with_a_gap_is_refused():
 
 @pytest.mark.parametrize(("used", "refused"), [(5, True), (3, True), (2, False)])
 def test_columns_of_one_array(used, refused):
-    X = design(5000)
+    X = design()
     with pm.Model():
         terms = (pm.Normal(f"b{k}") * X[:, k] for k in range(used))
         pm.Normal("y", pm.Deterministic("mean", sum(terms)), 1, observed=X.sum(1))
