@@ -270,3 +270,19 @@ def test_a_posterior_without_its_counts_updates_and_predicts():
     assert post["m"].mean == pytest.approx(MEAN)
     assert lgs.predictive(model, {"x": [1.0]})["y"].mean == pytest.approx(Y[:3].sum() / 4)
     assert [rv.name for rv in model.free_RVs] == ["m", "count"]
+
+
+def test_evidence_and_loo_ignore_them():
+    with unknown() as model:
+        pm.Poisson("count", pt.exp(model["m"]))
+    plain = unknown()
+    assert lgs.evidence(model) == lgs.evidence(plain)
+    assert lgs.loo(model=model, random_seed=0).elpd == lgs.loo(model=plain, random_seed=0).elpd
+
+
+@pytest.mark.slow
+def test_a_marginal_gp_with_unknown_hyperparameters_is_validated():
+    with pm.Model():
+        gp = pm.gp.Marginal(cov_func=pm.gp.cov.Matern32(1, pm.Gamma("length", 6, 2)))
+        gp.marginal_likelihood("y", X, CURVE, pm.LogNormal("s", -1, 0.5))
+        assert lgs.validate(random_seed=0, draws=1000, progressbar=False).verdict == "agree"
