@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
+from scipy.linalg import lapack
 
 from pymc_lgs.factors.base import CANCELLATION, BreakdownError, Factor
 from pymc_lgs.factors.dense import DenseFactor
@@ -73,6 +73,17 @@ def _is_resolved(small: Factor, upper: Array, inner: Array) -> bool:
     )
 
 
+def _thin_qr(tall: Array) -> tuple[Array, Array]:
+    """Return Householder's QR, overwriting `tall`, by matrix products even for few columns."""
+    width = tall.shape[1]
+    reflectors, mixing, _ = lapack.dgeqrt(width, tall, overwrite_a=True)
+    upper, identity = np.triu(reflectors[:width]), np.eye(width)
+    reflectors[:width] = np.tril(reflectors[:width], -1) + identity
+    basis = reflectors @ (-np.triu(mixing) @ reflectors[:width].T)
+    basis[:width] += identity
+    return basis, upper
+
+
 class UpdatedFactor(Factor):
     """The factor of ``base + update``, by Woodbury's identity in an orthonormal basis.
 
@@ -88,7 +99,7 @@ class UpdatedFactor(Factor):
         # Taking the stiffest rows first grades the small matrix, which Cholesky tolerates.
         stiffness = np.einsum("ij,ij->j", whitened, whitened) * np.abs(update.inner.diagonal())
         order = np.argsort(-stiffness)
-        self._basis, upper = linalg.qr(whitened.T[order].T, mode="economic", check_finite=False)
+        self._basis, upper = _thin_qr(whitened.T[order].T)
         inner, identity = update.inner[np.ix_(order, order)], np.eye(len(upper))
         self._small = DenseFactor.cholesky(identity + upper @ inner @ upper.T)
         if not _is_resolved(self._small, upper, inner):
