@@ -29,8 +29,8 @@ from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.process import warn
 from pymc_lgs.samplers.hmc import hamiltonian
-from pymc_lgs.samplers.hmc.clusters import Clusters, find_clusters
-from pymc_lgs.samplers.hmc.warmup import warm_up
+from pymc_lgs.samplers.hmc.regions import Clusters, find_clusters
+from pymc_lgs.samplers.hmc.walkers import warm_up
 from pymc_lgs.samplers.independence import sampler as independence
 from pymc_lgs.samplers.target import Mode, Target
 

@@ -20,8 +20,7 @@ from pymc_lgs.integration.method import TOLERANCE
 from pymc_lgs.model.coordinates import is_packed_factor
 from pymc_lgs.model.traced import TracedModel, Variable
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.hmc.walkers import Gradient
-from pymc_lgs.samplers.hmc.warmup import Warmup, warm_up
+from pymc_lgs.samplers.hmc.walkers import Gradient, Warmup, warm_up
 from pymc_lgs.samplers.independence import sampler as independence
 from pymc_lgs.samplers.independence.sampler import Chains, Integral
 from pymc_lgs.samplers.modes.propriety import Improper, require_proper_beyond

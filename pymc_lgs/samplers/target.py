@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Self
 
 import numpy as np
@@ -19,54 +20,33 @@ _NARROWEST_RIDGE = 0.4
 _SHARES_OF_THE_WAY = np.array([0, 0.07, 0.19, 0.37, 0.53, 0.71, 0.88, 1])[:, None, None]
 _NUDGES = np.linspace(-1e-12, 1e-12, 13)  # many, as coarse rounding often repeats itself
 
-_TAIL_SHARE = 0.25
-
 
 @dataclass(frozen=True)
 class Hyperprior:
-    """What is known of the coordinates before the data. It only guides the search for modes.
-
-    Attributes
-    ----------
-    log_density
-        Maps points to the log of the prior, which may be improper.
-    values
-        Maps points to the model's own values, each of which rises with its coordinate.
-    shapes
-        Those of the variables whose elements the coordinates are. Empty for one vector.
-    only_scales
-        Whether all are scales of Gaussian terms, which seldom have more than one mode.
-    """
+    """What is known of the coordinates before the data. It only guides the search for modes."""
 
     log_density: Callable[[Array], Array] = lambda points: np.zeros(len(points))
+    """It may be improper."""
     values: Callable[[Array], Array] = np.asarray
+    """Maps points to the model's own values, each of which rises with its coordinate."""
     shapes: tuple[tuple[int, ...], ...] = ()
+    """Those of the variables whose elements the coordinates are. Empty for one vector."""
     only_scales: bool = False
+    """Whether all are scales of Gaussian terms, which seldom have more than one mode."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """A log density that is evaluated in batches.
-
-    Attributes
-    ----------
-    log_density
-        Maps points ``(B, d)`` in unconstrained coordinates to values ``(B,)``, Jacobians
-        included. ``-inf`` is zero density and NaN is a failed evaluation.
-    start
-        Where the search for modes begins. It may be far off, or outside the support.
-    discrete
-        Marks the coordinates that are integers, held as floats.
-    cost
-        A deterministic estimate of the seconds that one point takes.
-    prior
-        Flat, unless it is given.
-    """
+    """A log density that is evaluated in batches, in unconstrained coordinates."""
 
     log_density: Callable[[Array], Array]
+    """Maps ``(B, d)`` to ``(B,)``, Jacobians included. ``-inf`` is zero density, NaN a failure."""
     start: Array
+    """Where the search for modes begins. It may be far off, or outside the support."""
     discrete: Array
+    """Marks the coordinates that are integers, held as floats."""
     cost: float
+    """A deterministic estimate of the seconds that one point takes."""
     prior: Hyperprior = Hyperprior()
 
     def evaluate(self, points: Array) -> Array:
@@ -88,9 +68,13 @@ class Target:
         left, right = np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1]
         return (np.minimum(left, right) - heights).max(axis=0)
 
-    def restricted(
-        self, point: Array, axes: Array, shapes: tuple[tuple[int, ...], ...] = ()
-    ) -> Self:
+    def variables(self) -> list[Array]:
+        """Return the numbers of each variable's coordinates, in the variable's shape."""
+        shapes = self.prior.shapes or (self.start.shape,)
+        parts = np.split(np.arange(len(self.start)), np.cumsum([prod(shape) for shape in shapes]))
+        return [part.reshape(shape) for part, shape in zip(parts, shapes)]
+
+    def restricted(self, point: Array, axes: Array, shapes: tuple[tuple[int, ...], ...]) -> Self:
         """Return the density in some coordinates, with the others held at the point."""
 
         def on_axes(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -156,25 +140,16 @@ class Profile:
 
 @dataclass(frozen=True)
 class Mode:
-    """A local maximum and the shape of the density around it.
-
-    Attributes
-    ----------
-    point, log_density
-        The position ``(d,)`` and the value there.
-    root
-        Square root of the Laplace covariance of the continuous coordinates.
-    profiles
-        One for each discrete coordinate, in order.
-    regular
-        Whether it is a smooth peak, and not a wall, a cusp, a plateau or the end of a long climb.
-    """
+    """A local maximum and the shape of the density around it."""
 
     point: Array
     log_density: float
     root: Array
+    """Square root of the Laplace covariance of the continuous coordinates."""
     profiles: tuple[Profile, ...] = ()
+    """One for each discrete coordinate, in order."""
     regular: bool = True
+    """Whether it is a smooth peak: not a wall, a cusp, a plateau or the end of a long climb."""
 
     @property
     def ceiling(self) -> float:
@@ -227,40 +202,3 @@ def normalized(log_weights: Array) -> Array:
 def effective_size(weights: Array) -> float:
     """Return the number of equally weighted points that these weights are worth."""
     return float(weights.sum() ** 2 / (weights @ weights))
-
-
-def tempered(log_weights: Array, least_size: float) -> Array:
-    """Return normalised weights, flattened just enough to be worth `least_size` points.
-
-    They describe a density part of the way from the proposal to the target.
-    """
-    for power in 0.8 ** np.arange(80):
-        weights = normalized(power * log_weights)
-        if effective_size(weights) >= least_size:
-            break
-    return weights
-
-
-def tail_index(weights: Array) -> float:
-    """Return Hill's estimate of the Pareto shape of the largest weights.
-
-    Their variance is finite below 0.5, and above 0.7 their mean converges uselessly slowly.
-    """
-    count = int(np.sqrt(np.count_nonzero(weights)))
-    largest = np.log(np.sort(weights)[-count - 1 :])
-    return float(largest[1:].mean() - largest[0])
-
-
-def emphasized(weights: Array, log_density: Array) -> Array:
-    """Return the weights of a density of the same shape, with more of its mass in the tails.
-
-    A proposal fitted to it reaches beyond the target in every direction in which the target
-    extends, so its next sample shows whether there is more. Going by rank, unlike a power of the
-    density, it stays proper however heavy the tails are.
-    """
-    order = log_density.argsort()
-    order = order[weights[order] > 0]
-    mass_below = weights[order].cumsum()
-    raised = np.zeros(len(weights))
-    raised[order] = weights[order] * (mass_below + 1e-5) ** -0.8
-    return (1 - _TAIL_SHARE) * weights + _TAIL_SHARE * raised / raised.sum()

@@ -6,10 +6,9 @@ import pytest
 from scipy import special, stats
 
 from pymc_lgs.errors import SamplerFailed
-from pymc_lgs.samplers.hmc.clusters import find_clusters
 from pymc_lgs.samplers.hmc.hamiltonian import Sampler
-from pymc_lgs.samplers.hmc.regions import Regions
-from pymc_lgs.samplers.hmc.warmup import warm_up
+from pymc_lgs.samplers.hmc.regions import Regions, find_clusters
+from pymc_lgs.samplers.hmc.walkers import warm_up
 from tests.samplers.shapes import continuous
 
 SIZE = 40

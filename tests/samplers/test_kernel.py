@@ -1,15 +1,15 @@
 import numpy as np
 from scipy import stats
 
-from pymc_lgs.samplers.independence.sampler import Candidates, stickiness
-from pymc_lgs.samplers.target import normalized, tail_index
+from pymc_lgs.samplers.independence.sampler import metropolis, stickiness, tail_index
+from pymc_lgs.samplers.target import normalized
 
 
 def test_the_chain_is_exact_even_where_the_ceiling_is_far_too_low():
     rng = np.random.default_rng(0)
     states = rng.integers(3, size=400_000)
     mass = np.array([0.85, 0.12, 0.03])
-    visited, _ = Candidates.select(np.log(mass)[states], 300_000, rng).walk(100, rng)
+    visited, _ = metropolis(np.log(mass)[states], 100, 3000, rng)
     shares = (states[visited[:, 50:], None] == np.arange(3)).mean(axis=1)
     assert (np.abs(shares.mean(axis=0) - mass) < 4 * stats.sem(shares)).all()
 
@@ -17,7 +17,7 @@ def test_the_chain_is_exact_even_where_the_ceiling_is_far_too_low():
 def test_weights_under_the_ceiling_never_stick():
     rng = np.random.default_rng(0)
     log_weights = np.log(rng.uniform(0.5, 1, 10_000))
-    _, accepted = Candidates.select(log_weights, 4000, rng).walk(4, rng)
+    _, accepted = metropolis(log_weights, 4, 1000, rng)
     assert accepted.all()
     assert stickiness(normalized(log_weights), 4000) < 1
 

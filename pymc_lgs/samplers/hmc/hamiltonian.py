@@ -11,10 +11,8 @@ import numpy as np
 
 from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.hmc.clusters import Clusters
-from pymc_lgs.samplers.hmc.regions import Regions
-from pymc_lgs.samplers.hmc.walkers import Gradient, Walkers
-from pymc_lgs.samplers.hmc.warmup import Warmup
+from pymc_lgs.samplers.hmc.regions import Clusters, Regions
+from pymc_lgs.samplers.hmc.walkers import Gradient, Walkers, Warmup
 from pymc_lgs.samplers.target import NEGLIGIBLE_MASS, SUSPECTS
 
 _FEWEST_WALKERS, _WALKERS_PER_MODE = 16, 10
@@ -31,32 +29,21 @@ _TURN = 1.8  # radians: a little over the quarter turn that makes a Gaussian for
 
 @dataclass(frozen=True)
 class Run:
-    """Chains, each of which is several walkers' draws end to end.
-
-    Attributes
-    ----------
-    theta
-        The draws, ``(chains, draws, d)``.
-    stats
-        What PyMC records of each draw, by its names.
-    tuning_steps
-        The iterations that each walker made before its first draw.
-    autocorrelation_times
-        For each coordinate, the draws that count as one, from the spread of the walkers' means.
-    walkers, length, modes
-        How many walkers there were, the draws of each, and how many modes they jumped between.
-    failed_points
-        Some points among the draws at which the density was NaN, if that happened often.
-    """
+    """Chains, each of which is several walkers' draws end to end."""
 
     theta: Array
+    """The draws, ``(chains, draws, d)``."""
     stats: dict[str, Array]
+    """What PyMC records of each draw, by its names."""
     tuning_steps: int
     autocorrelation_times: Array
+    """For each coordinate, the draws that count as one, from the spread of the walkers' means."""
     walkers: int
     length: int
+    """The draws of each walker."""
     modes: int
     failed_points: Array
+    """Some points among the draws at which the density was NaN, if that happened often."""
 
 
 def walker_count(cost: float, draws: int, chains: int) -> int:
@@ -80,14 +67,7 @@ def seconds(cost: float, draws: int, chains: int) -> float:
 class Sampler:
     """Tunes walkers that have found the bulk of a density, and draws with them.
 
-    Parameters
-    ----------
-    gradient : callable
-        The density.
-    warmup, clusters
-        What `warm_up` and then `find_clusters` returned for it.
-    target_accept : float
-        The least mean acceptance rate to tune for.
+    `target_accept` is the least mean acceptance rate to tune for.
     """
 
     def __init__(
@@ -143,8 +123,8 @@ class Sampler:
             "step_size": np.full((chains, draws), self._size),
             "n_steps": np.full((chains, draws), self._steps * thinning),
         }
-        tamed = _tamed(walks.points)
-        times = length * tamed.mean(axis=0).var(axis=0) / tamed.var(axis=(0, 1))
+        compressed = _compressed(walks.points)
+        times = length * compressed.mean(axis=0).var(axis=0) / compressed.var(axis=(0, 1))
         counts = len(order), length, len(self._regions)
         failed = self._failures_among(np.concatenate(walks.points))
         return Run(chained(walks.points), stats, tuning_steps, times, *counts, failed)
@@ -206,21 +186,22 @@ class Sampler:
         length = _FIRST_WINDOW
         while True:
             history = self._window(length)
-            self._learn(history.take(np.arange(length // 4, length)))
+            self._refit(history.take(np.arange(length // 4, length)))
             progress(length / (length + 50))
             centres = self._regions.centres[self._regions.labels(history.points)]
-            tamed = _tamed(history.points - centres)
-            forgetful = length > _FIRST_WINDOW and _memory(tamed, length // 4 + np.arange(3)) < 0.3
-            if forgetful or length == _LAST_WINDOW:
+            compressed = _compressed(history.points - centres)
+            lags = length // 4 + np.arange(3)
+            mixed = length > _FIRST_WINDOW and _autocorrelation(compressed, lags) < 0.3
+            if mixed or length == _LAST_WINDOW:
                 break
             length *= 2
         self._jumping = len(self._regions) > 1
         self._jump(_FIRST_JUMPS * self._jumping)
         self._window(length // 2)
-        lags = range(1, _MOST_THINNING)
-        return next((k for k in lags if _memory(tamed, [k]) < 0.5), _MOST_THINNING)
+        enough = (k for k in range(1, _MOST_THINNING) if _autocorrelation(compressed, [k]) < 0.5)
+        return next(enough, _MOST_THINNING)
 
-    def _learn(self, history: Walkers) -> None:
+    def _refit(self, history: Walkers) -> None:
         """Refit the regions and the length of a trajectory."""
         regions = self._regions = self._regions.refit(history, self._rng)
         points = np.concatenate(history.points)
@@ -232,7 +213,7 @@ class Sampler:
         self._restart_strays(history)
 
     def _restart_strays(self, history: Walkers) -> None:
-        """Move the walkers in a pocket without mass to where others of their region are."""
+        """Move the walkers in a local mode without mass to where others of their region are."""
         labels, masses = self._regions.labels(self._walkers.points), history.log_masses()
         places = np.arange(len(masses))
         for label in np.unique(labels):
@@ -242,14 +223,14 @@ class Sampler:
         self._walkers = self._walkers.take(places)
 
 
-def _tamed(walks: Array) -> Array:
+def _compressed(walks: Array) -> Array:
     """Compress the tails of each coordinate, so that one long excursion does not dominate."""
     sample = walks[:: -(-len(walks) // 4)].reshape(-1, walks.shape[-1])
     low, middle, high = np.quantile(sample, [0.16, 0.5, 0.84], axis=0)
     return np.arcsinh((walks - middle) / (high - low) * 2)
 
 
-def _memory(walks: Array, lags: Iterable[int]) -> float:
+def _autocorrelation(walks: Array, lags: Iterable[int]) -> float:
     """Return the slowest coordinate's mean autocorrelation at `lags`, about all walkers' mean."""
     jumps = np.mean([((walks[k:] - walks[:-k]) ** 2).mean(axis=(0, 1)) for k in lags], axis=0)
     return float(1 - (jumps / (2 * walks.var(axis=(0, 1)))).min())

@@ -8,17 +8,21 @@ This wastes far fewer points than thinning a chain does.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.samplers.independence.adaptation import PoolRequirement, sufficient_pool
-from pymc_lgs.samplers.independence.pool import Failures, Pool, failures_in
+from pymc_lgs.samplers.independence.pool import (
+    Failures,
+    Pool,
+    PoolRequirement,
+    failures_in,
+    sufficient_pool,
+)
 from pymc_lgs.samplers.independence.surrogate import Surrogate, worth_interpolating
 from pymc_lgs.samplers.modes.search import MOST_MODES
-from pymc_lgs.samplers.target import Mode, Target, effective_size, normalized, tail_index
+from pymc_lgs.samplers.target import Mode, Target, effective_size, normalized
 
 _WARMUP = 15
 _MOST_LEFT_OUT = 0.01  # of the mass, in modes that get no proposal of their own
@@ -32,28 +36,17 @@ _TAIL_MASS = 0.05
 
 @dataclass(frozen=True)
 class Chains:
-    """Markov chains, and what the sampler found on the way.
-
-    Attributes
-    ----------
-    theta
-        The draws, ``(chains, draws, d)``.
-    log_density, accepted
-        The log density of each draw and whether the chain moved to it, ``(chains, draws)``.
-    failures
-        The proposals at which the density was NaN. They count as zero density.
-    interpolation_error
-        The measured root mean square error of the log density, or None if it was not interpolated.
-    log_integral
-        A rough estimate, from the same proposals.
-    """
+    """Markov chains, and what the sampler found on the way."""
 
     theta: Array
+    """The draws, ``(chains, draws, d)``."""
     log_density: Array
     accepted: Array
     failures: Failures
     interpolation_error: float | None
+    """The measured root mean square error of the log density, if it was interpolated."""
     log_integral: float
+    """A rough estimate, from the same proposals."""
 
 
 @dataclass(frozen=True)
@@ -73,23 +66,10 @@ def sample(
     rng: np.random.Generator,
     progress: Callable[[float], None] = lambda fraction: None,
 ) -> Chains:
-    """Draw Markov chains from the target.
+    """Draw Markov chains from the target, given its modes, the heaviest first.
 
-    Parameters
-    ----------
-    target, modes
-        The density, and its modes, the heaviest first.
-    draws, chains
-        The length and the number of the chains.
-    rng
-        The only source of variation in the result.
-    progress
-        Called with the fraction of the work done, which never decreases and ends at one.
-
-    Raises
-    ------
-    SamplerFailed
-        If no proposal is found on which the chains mix well.
+    `progress` is called with the fraction of the work done, which never decreases and ends at one.
+    Raises `SamplerFailed` if no proposal is found on which the chains mix well.
     """
     length = max(draws + _WARMUP, -(-_LEAST_CANDIDATES // chains))
     count = chains * length
@@ -104,7 +84,7 @@ def sample(
     requirement = PoolRequirement(shortfall, most=20 * count, error=count**-0.5, progress=progress)
     pool, interpolation_error = _checked_pool(target, modes, requirement, rng)
     failures = failures_in(target, pool, rng)
-    states, accepted = Candidates.select(pool.log_weights, count, rng).walk(chains, rng)
+    states, accepted = metropolis(pool.log_weights, chains, length, rng)
     states, accepted = states[:, length - draws :], accepted[:, length - draws :]
     progress(1.0)
     return Chains(
@@ -129,12 +109,8 @@ def integrate(
 ) -> Integral:
     """Return the log integral of the density, by importance sampling.
 
-    Discrete coordinates are summed over. The error is at most about `tolerance`.
-
-    Raises
-    ------
-    SamplerFailed
-        If the weights are too uneven for their standard error to be believed.
+    Discrete coordinates are summed over. The error is at most about `tolerance`. Raises
+    `SamplerFailed` if the weights are too uneven for their standard error to be believed.
     """
 
     def variance(pool: Pool) -> float:
@@ -176,38 +152,40 @@ def _checked_pool(
     return sufficient_pool(target, modes, requirement, rng), None
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """The points that survive rejection, and their log weights in excess of the ceiling."""
+def metropolis(
+    log_weights: Array, chains: int, length: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return each chain's states, as indices into the pool, and whether each step moved.
 
-    indices: Array
-    log_excess: Array
+    The ceiling is set so that one candidate survives for each step. Given the next highest
+    priority, they are independent draws with that ceiling. More must have a positive weight.
+    """
+    count, shape = chains * length, (chains, length)
+    priority = log_weights + rng.standard_exponential(len(log_weights))
+    order = np.argpartition(-priority, count)
+    candidates = rng.permutation(order[:count])
+    log_excess = np.maximum(log_weights[candidates] - priority[order[count]], 0).reshape(shape)
+    tolerance = log_excess + rng.standard_exponential(shape)
+    moved = []
+    for offers, limits in zip(log_excess.tolist(), tolerance.tolist()):
+        current = 0.0
+        for offer, limit in zip(offers, limits):
+            moved.append(move := limit >= current)
+            if move:
+                current = offer
+    accepted = np.array(moved)
+    states = np.maximum.accumulate(np.arange(count) * accepted)
+    return candidates[states].reshape(shape), accepted.reshape(shape)
 
-    @classmethod
-    def select(cls, log_weights: Array, count: int, rng: np.random.Generator) -> Self:
-        """Set the ceiling so that `count` points survive. More must have a positive weight.
 
-        Given the next highest priority, the survivors are independent draws with that ceiling.
-        """
-        priority = log_weights + rng.standard_exponential(len(log_weights))
-        order = np.argpartition(-priority, count)
-        indices = rng.permutation(order[:count])
-        return cls(indices, np.maximum(log_weights[indices] - priority[order[count]], 0))
+def tail_index(weights: Array) -> float:
+    """Return Hill's estimate of the Pareto shape of the largest weights.
 
-    def walk(self, chains: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Return each chain's states, as indices into the pool, and whether each step moved."""
-        log_excess = self.log_excess.reshape(chains, -1)
-        tolerance = log_excess + rng.standard_exponential(log_excess.shape)
-        moved = []
-        for offers, limits in zip(log_excess.tolist(), tolerance.tolist()):
-            current = 0.0
-            for offer, limit in zip(offers, limits):
-                moved.append(move := limit >= current)
-                if move:
-                    current = offer
-        accepted = np.array(moved)
-        states = np.maximum.accumulate(np.arange(len(accepted)) * accepted)
-        return self.indices[states].reshape(chains, -1), accepted.reshape(chains, -1)
+    Their variance is finite below 0.5, and above 0.7 their mean converges uselessly slowly.
+    """
+    count = int(np.sqrt(np.count_nonzero(weights)))
+    largest = np.log(np.sort(weights)[-count - 1 :])
+    return float(largest[1:].mean() - largest[0])
 
 
 def stickiness(weights: Array, count: int) -> float:

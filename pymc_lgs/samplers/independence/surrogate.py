@@ -1,7 +1,7 @@
 """A cheap interpolant of a costly density, which refines itself where it is asked."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -22,58 +22,35 @@ _SHORTEST_LENGTH = 0.5  # sds. A step drives the lengthscale down without end
 _BLOCK = 512  # points at a time, so that the work stays in cache
 
 
-@dataclass(frozen=True)
 class Kriging:
     """An interpolant of a log density, in coordinates where its bulk is about standard normal.
 
-    Attributes
-    ----------
-    nodes, lengths
-        Where the values were given, and the kernel's lengthscale in each coordinate.
-    misfit
-        Minus twice the restricted log likelihood, by which lengthscales are compared.
+    It meets each value only as closely as its relative `slack` asks. The kernel's lengthscales,
+    `lengths`, are compared by `misfit`, which is minus twice the restricted log likelihood.
     """
 
-    nodes: Array
-    lengths: Array
-    misfit: float
-    _variance: float
-    _whitener: Array
-    _trend_basis: Array
-    _trend_whitener: Array
-    _kernel_weights: Array
-    _trend_weights: Array
-
-    @classmethod
-    def fit(cls, nodes: Array, values: Array, slack: Array, lengths: Array) -> Self:
-        """Interpolate the values, each only as closely as its relative `slack` asks."""
+    def __init__(self, nodes: Array, values: Array, slack: Array, lengths: Array) -> None:
+        self.nodes, self.lengths = nodes, lengths
         root = np.linalg.cholesky(_kernel(nodes, nodes, lengths) + np.diag(1e-11 * slack**2))
-        whitener = dtrtri(root, lower=True)[0]
-        basis, triangle = np.linalg.qr(whitener @ _trend(nodes))
-        trend_whitener, whitened = np.linalg.inv(triangle), whitener @ values
-        residual = whitened - basis @ (whitened @ basis)
+        self._whitener = dtrtri(root, lower=True)[0]
+        self._trend_basis, triangle = np.linalg.qr(self._whitener @ _trend(nodes))
+        self._trend_whitener, whitened = np.linalg.inv(triangle), self._whitener @ values
+        projected = whitened @ self._trend_basis
+        residual = whitened - self._trend_basis @ projected
+        self._kernel_weights = residual @ self._whitener
+        self._trend_weights = self._trend_whitener @ projected
         spare = len(nodes) - len(triangle)
-        variance = residual @ residual / spare + 1e-12
+        self._variance = residual @ residual / spare + 1e-12
         log_det = np.log(root.diagonal()).sum() + np.log(np.abs(triangle.diagonal())).sum()
-        return cls(
-            nodes,
-            lengths,
-            spare * np.log(variance) + 2 * log_det,
-            variance,
-            whitener,
-            basis,
-            trend_whitener,
-            residual @ whitener,
-            trend_whitener @ (whitened @ basis),
-        )
+        self.misfit = spare * np.log(self._variance) + 2 * log_det
 
     @classmethod
     def tuned(cls, nodes: Array, values: Array, slack: Array, lengths: Array) -> Self:
         """Fit, after one step of a search for each lengthscale."""
-        best = cls.fit(nodes, values, slack, lengths)
+        best = cls(nodes, values, slack, lengths)
         for axis in np.eye(len(lengths)):
             for factor in (1.5, 1 / 1.5):
-                trial = cls.fit(nodes, values, slack, (best.lengths * factor**axis).clip(0.3, 15))
+                trial = cls(nodes, values, slack, (best.lengths * factor**axis).clip(0.3, 15))
                 if trial.misfit < best.misfit:
                     best = trial
                     break
@@ -83,17 +60,14 @@ class Kriging:
         """Return the interpolated values and their standard errors."""
         means, variances = [], []
         for block in np.split(points, range(_BLOCK, len(points), _BLOCK)):
-            kernel, trend = _kernel(block, self.nodes, self.lengths), _trend(block)
-            explained, unknown = self._error_factors(kernel, trend)
-            means.append(kernel @ self._kernel_weights + trend @ self._trend_weights)
+            mean, explained, unknown = self._conditional(block)
+            means.append(mean)
             variances.append(1 - _row_squares(explained) + _row_squares(unknown))
         return np.concatenate(means), np.sqrt(self._variance * np.abs(np.concatenate(variances)))
 
     def most_informative(self, points: Array, allowed: Array, most: int) -> Array:
         """Return the indices of points whose values would bring all errors within `allowed`."""
-        explained, unknown = self._error_factors(
-            _kernel(points, self.nodes, self.lengths), _trend(points)
-        )
+        _, explained, unknown = self._conditional(points)
         prior = _kernel(points, points, self.lengths)
         covariance = self._variance * (prior - explained @ explained.T + unknown @ unknown.T)
         chosen: list[int] = []
@@ -102,10 +76,12 @@ class Kriging:
             covariance -= np.outer(covariance[worst], covariance[worst] / covariance[worst, worst])
         return np.array(chosen, dtype=int)
 
-    def _error_factors(self, kernel: Array, trend: Array) -> tuple[Array, Array]:
-        """Return roots of what the nodes take from the covariance and what the trend adds to it."""
+    def _conditional(self, points: Array) -> tuple[Array, Array, Array]:
+        """Return the mean, and roots of the covariance that the nodes remove and the trend adds."""
+        kernel, trend = _kernel(points, self.nodes, self.lengths), _trend(points)
+        mean = kernel @ self._kernel_weights + trend @ self._trend_weights
         explained = kernel @ self._whitener.T
-        return explained, trend @ self._trend_whitener - explained @ self._trend_basis
+        return mean, explained, trend @ self._trend_whitener - explained @ self._trend_basis
 
 
 def worth_interpolating(target: Target) -> bool:
@@ -117,24 +93,16 @@ def worth_interpolating(target: Target) -> bool:
 class Surrogate:
     """Interpolates the log density where the error bound allows, and evaluates it elsewhere.
 
-    Parameters
-    ----------
-    exact, modes
-        The costly target and its modes, each of which gets an interpolant of its own.
-    tolerance
-        The root mean square error in the log density, over the posterior, to aim below.
-
-    Raises
-    ------
-    SamplerFailed
-        At any time, if the density turns out not to be smooth.
+    Each mode gets an interpolant of its own. `tolerance` is the root mean square error in the log
+    density, over the posterior, to aim below. Any call may raise `SamplerFailed`, if the density
+    turns out not to be smooth.
     """
 
     def __init__(
         self, exact: Target, modes: Sequence[Mode], tolerance: float, rng: np.random.Generator
     ) -> None:
         self._modes, self._tolerance = modes, tolerance
-        self._patches = [_Patch(exact, mode, rng) for mode in modes]
+        self._locals = [_Local(exact, mode, rng) for mode in modes]
         self.target = replace(exact, log_density=self._log_density, cost=costs.INTERPOLATED_POINT)
 
     def measure_error(self, pool: Pool, rng: np.random.Generator) -> float:
@@ -150,24 +118,24 @@ class Surrogate:
         ranks = [rng.uniform(edges[:-1], edges[1:]).astype(int), points.argmin(0), points.argmax(0)]
         checked = draws[np.concatenate(ranks)]
         shares = np.append(np.diff(edges), np.ones(len(checked) - _CHECKS))
-        exact = self._by_patch(_Patch.evaluate, pool.points[checked])
+        exact = self._by_mode(_Local.evaluate, pool.points[checked])
         self._tolerance /= 3
         return float(np.sqrt(np.average((exact - pool.log_density[checked]) ** 2, weights=shares)))
 
     def _log_density(self, points: Array) -> Array:
-        return self._by_patch(partial(_Patch.interpolate, tolerance=self._tolerance), points)
+        return self._by_mode(partial(_Local.interpolate, tolerance=self._tolerance), points)
 
-    def _by_patch(self, method: Callable[["_Patch", Array], Array], points: Array) -> Array:
-        """Apply the method to each point, on the patch of the nearest mode."""
-        scores = [(points - mode.point) @ np.linalg.inv(mode.root).T for mode in self._modes]
+    def _by_mode(self, method: Callable[["_Local", Array], Array], points: Array) -> Array:
+        """Apply the method to each point, with the interpolant of the nearest mode."""
+        scores = [(points - mode.point) @ mode.whitener.T for mode in self._modes]
         owners = np.square(scores).sum(axis=2).argmin(axis=0)
         values = np.empty(len(points))
         for owner in np.unique(owners):
-            values[owners == owner] = method(self._patches[owner], points[owners == owner])
+            values[owners == owner] = method(self._locals[owner], points[owners == owner])
         return values
 
 
-class _Patch:
+class _Local:
     """The interpolant around one mode."""
 
     def __init__(self, exact: Target, mode: Mode, rng: np.random.Generator) -> None:

@@ -1,7 +1,6 @@
 """Ascents from many starts in the same batches, by finite differences."""
 
 from dataclasses import dataclass, fields
-from functools import cache
 from typing import Self
 
 import numpy as np
@@ -21,7 +20,7 @@ _HOPELESS_DROP = 30.0
 
 
 @dataclass
-class _Climbers:
+class _Ascents:
     """The ascents under way, one in each row.
 
     Differences are taken along the columns of `bases`, which follow the curvature. A ridge, or
@@ -49,7 +48,7 @@ class _Climbers:
         Hessians that are not measured come from BFGS.
         """
         count, size = self.slopes.shape
-        row, column = _pairs(size)
+        row, column = np.triu_indices(size, 1)
         units, whole = self.bases.mT @ embed, self.measuring
         crosses = units[whole][:, row] + units[whole][:, column]
         offsets = np.concatenate([part.reshape(-1, embed.shape[1]) for part in (units, crosses)])
@@ -71,14 +70,11 @@ class _Climbers:
             curvatures[~whole] += update[~whole]
         return slopes, curvatures, np.bincount(owners, (around == -np.inf).any(axis=0)) > 0
 
-    def aim(self, slopes: Array, curvatures: Array) -> tuple[Array, Array, Array]:
+    def set_steps(self, slopes: Array, curvatures: Array) -> tuple[Array, Array, Array]:
         """Set Newton's steps and adapt the bases.
 
-        Returns
-        -------
-        roots, resolved, gains
-            The roots of Laplace's covariances, whether each is that of a concave peak which the
-            differences resolve, and the rise that each step promises.
+        Returns the roots of Laplace's covariances, whether each is that of a concave peak which the
+        differences resolve, and the rise that each step promises.
         """
         bends, axes = np.linalg.eigh(curvatures)
         slopes, directions = np.einsum("ni,nij->nj", slopes, axes), self.bases @ axes
@@ -93,7 +89,7 @@ class _Climbers:
         self.steps = slopes / np.maximum(bends, steepness / _LONGEST_STEP) / factors
         return directions / np.sqrt(bends)[:, None], resolved, (slopes**2 / bends).sum(axis=1) / 2
 
-    def advance(self, target: Target, embed: Array) -> Array:
+    def search_lines(self, target: Target, embed: Array) -> Array:
         """Move to the first peak on each line, as a later one may belong to another mode."""
         cheap = target.cost < costs.CHEAP_POINT
         lengths = np.outer(self.reaches, _FINE_LINE if cheap else _COARSE_LINE)
@@ -105,10 +101,8 @@ class _Climbers:
         best, moved = peaks.argmax(axis=1), peaks.any(axis=1)
         rows = np.arange(len(best))
         gains = np.where(moved, heights[rows, best] - self.heights, 0)
-        self.points[moved], self.heights[moved] = (
-            lines[rows, best][moved],
-            heights[rows, best][moved],
-        )
+        self.points[moved] = lines[rows, best][moved]
+        self.heights[moved] = heights[rows, best][moved]
         self.steps *= (lengths[rows, best] * moved)[:, None]
         self.bases[~moved] /= 4
         # Long lines are tried only on evidence, as absurd points can be very slow to evaluate.
@@ -127,16 +121,16 @@ def climb(target: Target, starts: Array, modes: list[Mode]) -> Array:
     embed = np.eye(len(target.start))[~target.discrete]
     count, size = len(starts), len(embed)
     ends, leaders = np.full(count, -1), np.arange(count)
-    active = _Climbers(
-        np.arange(count),
-        np.array(starts),
-        target.height(starts),
-        np.tile(_FIRST_SPACING * np.eye(size), (count, 1, 1)),
-        np.zeros((count, size)),
-        np.zeros((count, size)),
-        np.ones(count),
-        np.zeros(count, int),
-        np.full(count, size <= 2 or target.cost * size**2 < costs.CHEAP_HESSIAN),
+    active = _Ascents(
+        numbers=np.arange(count),
+        points=np.array(starts),
+        heights=target.height(starts),
+        bases=np.tile(_FIRST_SPACING * np.eye(size), (count, 1, 1)),
+        slopes=np.zeros((count, size)),
+        steps=np.zeros((count, size)),
+        reaches=np.ones(count),
+        stalls=np.zeros(count, int),
+        measuring=np.full(count, size <= 2 or target.cost * size**2 < costs.CHEAP_HESSIAN),
     )
     active = active.take(active.heights > -np.inf)
 
@@ -159,22 +153,21 @@ def climb(target: Target, starts: Array, modes: list[Mode]) -> Array:
         best = heaviest.log_density if heaviest and heaviest.regular else -np.inf
         shortfalls = best - _HOPELESS_DROP - active.heights
         slopes, curvatures, walled = active.derivatives(target, embed)
-        roots, resolved, gains = active.aim(slopes, curvatures)
+        roots, resolved, gains = active.set_steps(slopes, curvatures)
         arrived = resolved & (gains < _SMALL_GAIN)
         finish(np.flatnonzero(arrived & walled), None)
         # A mode without mass is not worth an exact Hessian, and the others need one each.
         done = arrived & (active.measuring | walled | (shortfalls > 0))
         finish(np.flatnonzero(done & ~walled), roots)
         if len(rows := np.flatnonzero(arrived & ~done)):
-            leaders[active.numbers[rows]] = active.numbers[
-                rows[_leaders(target, active, rows, roots)]
-            ]
+            numbers = active.numbers[rows]
+            leaders[numbers] = numbers[_leaders(target, active.points[rows], roots[rows])]
         active.measuring |= arrived | (active.stalls >= 2) & (shortfalls < 0)
         going = ~done & (leaders[active.numbers] == active.numbers)
         active, shortfalls = active.take(going), shortfalls[going]
         if not going.any():
             break
-        gains = active.advance(target, embed)
+        gains = active.search_lines(target, embed)
         stalled = active.stalls >= 4
         finish(np.flatnonzero(stalled & (shortfalls < 0)), None)
         crawling = (iteration > 12 + 2 * size) & (100 * gains < shortfalls)
@@ -200,10 +193,10 @@ def reached(modes: list[Mode], points: Array, heights: Array, discrete: Array) -
     return np.where(near.any(axis=0), np.where(near, expected, np.inf).argmin(axis=0), -1)
 
 
-def _leaders(target: Target, climbers: _Climbers, rows: Array, roots: Array) -> Array:
-    """Return, for each of the rows, the first of them that has come to the same place."""
-    gaps = climbers.points[rows] - climbers.points[rows, None]
-    scores = np.linalg.solve(roots[rows], gaps[:, :, ~target.discrete].mT)
+def _leaders(target: Target, points: Array, roots: Array) -> Array:
+    """Return, for each ascent, the first that has come to the same place."""
+    gaps = points - points[:, None]
+    scores = np.linalg.solve(roots, gaps[:, :, ~target.discrete].mT)
     near = np.linalg.norm(scores, axis=1) < _SAME_MODE_SDS
     return (near & ~gaps[:, :, target.discrete].any(axis=2)).argmax(axis=0)
 
@@ -227,8 +220,3 @@ def _widths(target: Target, point: Array, height: float, embed: Array) -> Array:
     high = target.height(point + offsets) > height - 1
     unbroken = np.logical_and.accumulate(high, axis=1).sum(axis=1).max(axis=0)
     return np.diag(distances[np.maximum(unbroken - 1, 0)])
-
-
-@cache
-def _pairs(size: int) -> tuple[Array, ...]:
-    return np.triu_indices(size, 1)

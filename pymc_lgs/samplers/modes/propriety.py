@@ -1,7 +1,5 @@
 """Whether a density falls off in every direction, as it must to have an integral."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -35,19 +33,22 @@ def require_proper(target: Target, mode: Mode, improper_prior: Array) -> None:
     """Raise `Improper` if the mass does not die out along some coordinate.
 
     Suspect are those with an improper prior, and those in which the search ran far without finding
-    a smooth peak. A line along the axis clears or convicts most. Without a smooth peak, the other
+    a smooth peak. A line along the axis decides most of them. Without a smooth peak, the other
     coordinates must follow, and their room counts too: the neck of a funnel is high but has none.
     """
     size, offsets = len(mode.point), np.abs(mode.point - target.start)
     sds = np.zeros(size)
     sds[~target.discrete] = mode.sds
     ran = (offsets > RUNAWAY) & (not mode.regular) | (sds > RUNAWAY)
-    ran &= improper_prior | _transformed(target, mode.point)
+    # In a transformed coordinate, such as a log scale, a line may approach a bound for ever.
+    with np.errstate(all="ignore"):
+        transformed = target.prior.values(mode.point[None])[0] != mode.point
+    ran &= improper_prior | transformed
     # Data that are fitted exactly leave a noise scale to end its fall on a peak of rounding errors.
-    sunk = (offsets > 3 * RUNAWAY) & _transformed(target, mode.point)
-    suspect = sunk.any() and mode.regular and mode.sds.min() > _COLLAPSED
+    vanished = (offsets > 3 * RUNAWAY) & transformed
+    suspect = vanished.any() and mode.regular and mode.sds.min() > _COLLAPSED
     if suspect and not target.jitter(mode.point[None])[0] < _ROUGHNESS / 10:
-        raise Improper(sunk)
+        raise Improper(vanished)
     axes = np.flatnonzero((improper_prior | ran) & ~target.discrete)
     if not len(axes):
         return
@@ -58,9 +59,8 @@ def require_proper(target: Target, mode: Mode, improper_prior: Array) -> None:
         marked &= improper_prior
         order = np.lexsort([-offsets[axes], ~improper_prior[axes]])[:_MOST_PROFILED]
         for k in order if not marked.any() else ():
-            profiles = (
-                _profile(target, mode.point, axes[k], origin[k] + side) for side in _OFFSETS
-            )
+            sides = origin[k] + _OFFSETS
+            profiles = (_profile(target, mode.point, axes[k], side) for side in sides)
             marked[axes[k]] = any(map(_stays_up, profiles))
     if marked.any():
         raise Improper(marked)
@@ -77,21 +77,6 @@ def require_proper_beyond(target: Target, walkers: Array) -> None:
         marked = _never_falls(target, point, axes, point[axes], np.full(len(axes), _REACH))
         if marked.any():
             raise Improper(marked)
-
-
-@contextmanager
-def among(axes: Array, size: int) -> Iterator[None]:
-    """Make `Improper` from a restricted target mark the coordinates of the whole."""
-    try:
-        yield
-    except Improper as error:
-        raise Improper(np.isin(np.arange(size), axes[error.marked])) from None
-
-
-def _transformed(target: Target, point: Array) -> Array:
-    """Mark the coordinates, such as log scales, in which a line may approach a bound for ever."""
-    with np.errstate(all="ignore"):
-        return target.prior.values(point[None])[0] != point
 
 
 def _never_falls(

@@ -4,9 +4,8 @@ Images follow from the changes that often leave a likelihood nearly as it was.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations, islice
-from math import prod
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -32,13 +31,6 @@ _MOST_ELEMENTS = 50_000
 _FARTHEST, _BISECTIONS = 30.0, 32  # on the scale of arcsinh
 
 
-class Peaks(NamedTuple):
-    """Points that may lead to other modes, the best first, and whether any line was rough."""
-
-    points: Array
-    rough: bool
-
-
 def scan(
     target: Target,
     margins: PriorMargins,
@@ -46,15 +38,16 @@ def scan(
     seconds: float,
     fine_seconds: float,
     rng: np.random.Generator,
-) -> Peaks:
-    """Return the other peaks on the continuous axes through a mode.
+) -> tuple[Array, bool]:
+    """Return the other peaks on the continuous axes through a mode, and if any line was rough.
 
     The lines cover the prior and the surroundings of the mode in about `seconds`. Those that show
     several peaks are refined for up to `fine_seconds`, as a period's true peak can be very narrow.
+    The best peaks come first.
     """
     axes = np.flatnonzero(~target.discrete)
     if not len(axes):
-        return Peaks(np.empty((0, len(mode.point))), False)
+        return np.empty((0, len(mode.point))), False
     count = target.affordable(seconds / len(axes) / 4, 3, 32)
     evenly = (np.arange(count)[:, None] + rng.random((count, len(mode.point)))) / count
     spread = margins.quantiles(np.vstack([evenly, ndtr(9 * evenly - 4.5)]))[:, axes]
@@ -63,23 +56,20 @@ def scan(
     centre = mode.point[axes]
     positions = np.sort(np.vstack([spread, centre - distances, centre, centre + distances]), axis=0)
     heights = target.height(along(mode.point, axes, positions))
-
-    # Counting the room at each distance makes a low, wide plateau a peak too.
-    def masses(line: int, x: Array, y: Array) -> Array:
-        return y + np.log(np.maximum(np.abs(x - centre[line]) / (_CORE_SDS * mode.sds[line]), 1))
-
     rough = _peaks(heights).sum(axis=0) > 2
     points, values = [], []
     for line, (x, y) in enumerate(zip(positions.T, heights.T)):
         if rough[line]:
             most = target.affordable(fine_seconds / rough.sum(), 4 * count, 20_000)
             x, y = _refined(target, mode.point, axes[line], x, y, most)
-        mass = masses(line, x, y)
-        other = _peaks(mass) & (np.abs(x - centre[line]) > 2 * mode.sds[line] * ~rough[line])
+        # Counting the room at each distance makes a low, wide plateau a peak too.
+        distance = np.abs(x - centre[line])
+        mass = y + np.log(np.maximum(distance / (_CORE_SDS * mode.sds[line]), 1))
+        other = _peaks(mass) & (distance > 2 * mode.sds[line] * ~rough[line])
         other &= (x != centre[line]) & (mass > mode.log_density - _HOPELESS_DROP)
         points.append(along(mode.point, axes[line], x[other]))
         values.append(mass[other])
-    return Peaks(np.vstack(points)[np.argsort(-np.concatenate(values))], bool(rough.any()))
+    return np.vstack(points)[np.argsort(-np.concatenate(values))], bool(rough.any())
 
 
 def _peaks(heights: Array) -> Array:
@@ -115,12 +105,34 @@ def _refined(
     return x, y
 
 
-def profile(target: Target, point: Array, axis: int) -> Profile:
+def best_integers(target: Target, mode: Mode) -> Mode:
+    """Move each discrete coordinate in turn to the top of its profile."""
+    point, height, profiles = mode.point.copy(), mode.log_density, []
+    for axis in np.flatnonzero(target.discrete).tolist():
+        profiles.append(found := _profile(target, point, axis))
+        best = found.log_density.argmax()
+        if found.log_density[best] > height + 1e-6:
+            point[axis], height = found.positions[best], float(found.log_density[best])
+    return replace(mode, point=point, log_density=height, profiles=tuple(profiles))
+
+
+def other_values(target: Target, mode: Mode) -> Array:
+    """Return the mode with each indicator at its other values, which the rest may yet follow."""
+    starts = [np.empty((0, len(mode.point)))]
+    for axis, found in zip(np.flatnonzero(target.discrete).tolist(), mode.profiles):
+        values = found.positions[found.log_density > -np.inf]
+        if len(values) <= 8:
+            starts.append(along(mode.point, axis, values[values != mode.point[axis]]))
+    return np.vstack(starts)
+
+
+def _profile(target: Target, point: Array, axis: int) -> Profile:
     """Return the density along a discrete coordinate, at every integer if that is affordable.
 
     A longer range is covered by a stride, which is refined around the best position.
     """
-    found = _probe(target, point, axis)
+    probes = point[axis] + np.concatenate([-_PROBES[::-1], [0], _PROBES])
+    found = Profile(probes, target.height(along(point, axis, probes)))
     low, high = _extent(found)
     count = target.affordable(costs.LONG_BATCH, 256, 16_384)
     while True:
@@ -134,11 +146,6 @@ def profile(target: Target, point: Array, axis: int) -> Profile:
             return found
         best, reach = positions[values.argmax()], max((high - low) // 16, count // 2 - 1)
         low, high = best - reach, best + reach
-
-
-def _probe(target: Target, point: Array, axis: int) -> Profile:
-    positions = point[axis] + np.concatenate([-_PROBES[::-1], [0], _PROBES])
-    return Profile(positions, target.height(along(point, axis, positions)))
 
 
 def _extent(probed: Profile) -> tuple[float, float]:
@@ -168,16 +175,16 @@ def images(
     values, and the steps that lead from one of the `others` to another. `sds` are the widths of the
     continuous coordinates.
     """
-    size, blocks = len(point), _blocks(target)
+    size, variables = len(point), target.variables()
     most = max(_MOST_ELEMENTS // size, 10)  # of each kind
     with np.errstate(all="ignore"):
         [values] = target.prior.values(point[None])
-        groups = islice(_groups(blocks, size), most)
+        groups = islice(_groups(variables, size), most)
         wanted = [np.where(np.isin(np.arange(size), group), -values, values) for group in groups]
         # Changes of sign that lead from one mode to another are likely to do so from here too.
         signs = np.sign(target.prior.values(others))
         wanted[:0] = values * signs * signs[0]
-        wanted += [values[order] for order in islice(_swaps(blocks, size), most)]
+        wanted += [values[order] for order in islice(_swaps(variables, size), most)]
         for axis in range(min(size, most // len(_RATIOS), _MOST_PAIRED)):
             wanted.extend(values * np.where(np.arange(size) == axis, _RATIOS[:, None], 1))
         points = _coordinates(target, np.array(wanted), values, point)
@@ -198,30 +205,23 @@ def images(
     return points[order[between < heights[order]]]
 
 
-def _blocks(target: Target) -> list[Array]:
-    """Return the numbers of each variable's coordinates, in the variable's shape."""
-    shapes = target.prior.shapes or (target.start.shape,)
-    ends = np.cumsum([prod(shape) for shape in shapes])
-    return [np.arange(end - prod(shape), end).reshape(shape) for shape, end in zip(shapes, ends)]
-
-
-def _slices(blocks: list[Array]) -> dict[int, list[Array]]:
+def _slices(variables: list[Array]) -> dict[int, list[Array]]:
     """Return the variables by the length of each of their short axes, which is put first."""
     found: dict[int, list[Array]] = {}
-    for block in blocks:
-        for axis, length in enumerate(block.shape):
+    for own in variables:
+        for axis, length in enumerate(own.shape):
             if 1 < length <= _MOST_LABELS:
-                found.setdefault(length, []).append(np.moveaxis(block, axis, 0).reshape(length, -1))
+                found.setdefault(length, []).append(np.moveaxis(own, axis, 0).reshape(length, -1))
     return found
 
 
-def _groups(blocks: list[Array], size: int) -> Iterator[Array]:
+def _groups(variables: list[Array], size: int) -> Iterator[Array]:
     """Yield the sets of coordinates that might change sign together, the likelier first."""
-    yield from blocks
-    for alike in _slices(blocks).values():
+    yield from variables
+    for alike in _slices(variables).values():
         yield from (part for each in alike for part in each)
         yield from np.hstack(alike)
-    yield from (np.append(*pair) for pair in combinations(blocks[:_MOST_PAIRED], 2))
+    yield from (np.append(*pair) for pair in combinations(variables[:_MOST_PAIRED], 2))
     if size <= _MOST_PAIRED:
         yield from (np.arange(*ends) for ends in combinations(range(size + 1), 2))
         yield from map(np.array, combinations(range(size), 2))
@@ -229,10 +229,10 @@ def _groups(blocks: list[Array], size: int) -> Iterator[Array]:
         yield from np.arange(size)[:, None]
 
 
-def _swaps(blocks: list[Array], size: int) -> Iterator[Array]:
+def _swaps(variables: list[Array], size: int) -> Iterator[Array]:
     """Yield orders of the coordinates in which two labels, variables or elements change places."""
     pairs: list[tuple[Array, ...]] = []
-    for alike in _slices(blocks).values():
+    for alike in _slices(variables).values():
         for rows in (np.hstack(alike), *alike):
             pairs.extend(combinations(rows, 2))
     # Components may be written out one after the other, or one parameter after the other.

@@ -23,14 +23,7 @@ class PriorMargins:
     """Independent histograms that follow the prior along each axis through its centre.
 
     They need only its density, so they serve every distribution and transform. An improper prior
-    is given the tails of a Cauchy.
-
-    Attributes
-    ----------
-    improper : ndarray
-        Marks the coordinates whose prior does not fall off.
-    widths : ndarray
-        The distance between each coordinate's quartiles.
+    is given the tails of a Cauchy, and marked in `improper`. `widths` are the interquartile ranges.
     """
 
     def __init__(self, target: Target) -> None:
@@ -43,10 +36,8 @@ class PriorMargins:
         # Taking the higher end of each bin errs on the wide side.
         masses = np.maximum(values[:-1], values[1:]) + _LOG_WIDTHS
         self.improper = masses[[0, -1]].max(axis=0) > masses.max(axis=0) - 5
-        tamed = np.where(
-            masses > -np.inf, _LOG_WIDTHS - np.log(4 + _OFFSETS[1:, None] ** 2), masses
-        )
-        masses = np.where(self.improper, tamed, masses)
+        cauchy = _LOG_WIDTHS - np.log(4 + _OFFSETS[1:, None] ** 2)
+        masses = np.where(self.improper & (masses > -np.inf), cauchy, masses)
         masses = np.exp(np.maximum(masses - masses.max(axis=0), -300))
         masses /= masses.sum(axis=0)
         self._log_heights = np.log(masses) - _LOG_WIDTHS
@@ -69,7 +60,7 @@ class PriorMargins:
         return self._log_heights[bins, np.arange(len(self.centre))].sum(axis=1)
 
 
-def prior_starts(
+def from_prior(
     target: Target, margins: PriorMargins, count: int, rng: np.random.Generator
 ) -> Array:
     """Return up to `count` independent draws from the prior, half of them the best of a few.
@@ -77,21 +68,21 @@ def prior_starts(
     A third are drawn wide, in case the data defy the prior, and a third near its centre, in case
     it is vague.
     """
-    size, rivals = len(margins.centre), target.affordable(costs.START_CANDIDATES / count, 3, 8)
-    kinds = np.arange(count).repeat(rivals)[:, None] % 3
-    scores = rng.standard_normal((count * rivals, size)) * np.where(kinds == 2, 1.6, 1)
+    size, tries = len(margins.centre), target.affordable(costs.START_CANDIDATES / count, 3, 8)
+    kinds = np.arange(count).repeat(tries)[:, None] % 3
+    scores = rng.standard_normal((count * tries, size)) * np.where(kinds == 2, 1.6, 1)
     offsets = margins.quantiles(ndtr(scores))
     shrinkage = np.where((kinds == 0) & ~target.discrete, np.minimum(1.4 / margins.widths, 1), 1)
     points = target.rounded(margins.centre + shrinkage * (offsets - margins.centre))
-    heights = target.height(points).reshape(count, rivals)
+    heights = target.height(points).reshape(count, tries)
     # The best draws keep to the widest basins, so some starts are just the first with a density.
-    unrivalled = (np.arange(count) % 2 == 1)[:, None] & (not target.prior.only_scales)
-    best = np.where(unrivalled, heights > -np.inf, heights).argmax(axis=1)
-    best += rivals * np.arange(count)
+    takes_first = (np.arange(count) % 2 == 1)[:, None] & (not target.prior.only_scales)
+    best = np.where(takes_first, heights > -np.inf, heights).argmax(axis=1)
+    best += tries * np.arange(count)
     return points[best[heights.max(axis=1) > -np.inf]]
 
 
-def distant_start(target: Target) -> Array:
+def distant(target: Target) -> Array:
     """Return a start at the vertices of the parabolas that peak far along the axes, if any do.
 
     An ascent towards distant data would inflate the noise instead, and under a heavy-tailed prior
@@ -130,12 +121,8 @@ def temper(
 ) -> tuple[Array, float]:
     """Move `count` particles from the prior to the target.
 
-    Returns
-    -------
-    points : ndarray
-        The particles, the highest first.
-    log_integral : float
-        A rough estimate. Its exponential is unbiased, so it is seldom much too high.
+    Returns them, the highest first, and a rough log integral. Its exponential is unbiased, so it is
+    seldom much too high.
     """
     points, power, log_integral = margins.draw(count, rng), 0.0, 0.0
     priors = margins.log_density(points)
