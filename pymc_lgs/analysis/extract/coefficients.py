@@ -41,11 +41,7 @@ class Coefficients:
 
     An array such as ``sigma[group] / sqrt(n)`` enters as a constant scale times one coefficient
     for each group, so that evaluating the table costs nothing for each row of data.
-
-    Attributes
-    ----------
-    nodes : list of Node
-        The coefficients are the elements of these, end to end. The first is the number 1.
+    The coefficients are the elements of `nodes`, end to end. The first is the number 1.
     """
 
     def __init__(self) -> None:
@@ -71,9 +67,7 @@ class Coefficients:
         ids = entries.coefficient
         if factor.ids.any() if not is_repeated(factor.ids) else factor.ids[0]:
             ids = factor.ids if ids is None else self._product(ids, factor.ids)
-        return nonzero(
-            Entries(entries.row, entries.column, times(entries.value, factor.scale), ids)
-        )
+        return nonzero(entries._replace(value=times(entries.value, factor.scale), coefficient=ids))
 
     def _product(self, left: Array, right: Array) -> Array:
         both = (left != 0) & (right != 0)
@@ -92,17 +86,15 @@ class Coefficients:
     def apply(self, scalar: Any, *ids: Array) -> Array:
         """Return the numbers of an elementwise function of numbered coefficients."""
         first, numbers = distinct(ids)
-        if len(first) > 1:
-            return numbers + self.register(
-                elementwise(scalar, *(self._gather(a[first]) for a in ids))
-            )
-        if not len(first):
-            return numbers
+
+        def registered() -> int:
+            return self.register(elementwise(scalar, *(self._gather(a[first]) for a in ids)))
+
+        if len(first) != 1:
+            return numbers + registered() if len(first) else numbers
         key = (scalar, *(int(a[0]) for a in ids))
         if key not in self._scalars:
-            self._scalars[key] = self.register(
-                elementwise(scalar, *(self._gather(a[:1]) for a in ids))
-            )
+            self._scalars[key] = registered()
         return repeated(self._scalars[key], len(numbers))
 
     def _gather(self, ids: Array) -> Node:

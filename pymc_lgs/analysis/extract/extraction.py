@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-import pymc_lgs.analysis.extract.products  # noqa: F401  (registers its rules)
 from pymc_lgs.analysis.extract.arrangement import row_groups
 from pymc_lgs.analysis.extract.coefficients import Coefficients
 from pymc_lgs.analysis.extract.columns import Columns
@@ -165,9 +164,8 @@ class Extraction:
             for node in waiting:
                 self.implied.append(node)
                 own = shifted(counting(node.size), columns.starts[node])
-                (sums if isinstance(node.op, ops.Reduce) else pieces).extend(
-                    self._definition(node, own)
-                )
+                equations = sums if isinstance(node.op, ops.Reduce) else pieces
+                equations.extend(self._definition(node, own))
                 pieces.append(Entries(own, own, repeated(1.0, node.size)))
         terms = coalesced(Entries.joined(sums))
         if sums:
@@ -206,10 +204,9 @@ class Extraction:
         if self._substitution is None:
             return form
         entries = self._substitution(form.entries)
+        entries = entries._replace(column=self._renumbered[entries.column])
         products = tuple(p._replace(inner=self._rewritten(p.inner)) for p in form.products)
-        return ParametricMap(
-            form.rows, entries._replace(column=self._renumbered[entries.column]), products
-        )
+        return ParametricMap(form.rows, entries, products)
 
 
 def _names(

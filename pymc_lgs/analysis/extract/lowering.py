@@ -41,7 +41,7 @@ class Bilinear(NamedTuple):
     left: Node
     right: Node
     selection: Entries
-    right_elements: np.ndarray
+    right_elements: Array
 
     def take(self, which: Array) -> "Bilinear":
         """Return some of the products."""
@@ -53,19 +53,9 @@ class Bilinear(NamedTuple):
 class Lowering:
     """One pass from selections to a map of `rows` rows, and the `products` of degree two.
 
-    Parameters
-    ----------
-    total : bool
-        Whether the pass adds up a whole log density, and so has a single row.
-    dense : bool
-        Whether large matrices may be kept by reference, as dense products.
-    trial : bool
-        Whether the pass only looks for `row_groups`, so that products may serve few rows each.
-
-    Attributes
-    ----------
-    provisional : bool
-        Whether a trial made such products, so that its form is not fit to be used.
+    A `total` adds up a whole log density, in a single row. With `dense`, large matrices may be kept
+    by reference, as dense products. A `trial` only looks for `row_groups`, so its products may
+    serve few rows each. If they do, it is `provisional`, and its form is not fit to be used.
     """
 
     def __init__(
@@ -145,19 +135,18 @@ class Lowering:
 
     def ask_operand(self, operand: Node, node: Node, selection: Entries) -> None:
         """Pass a row selection on an elementwise node to one of its operands."""
-        self.ask(
-            operand, selection._replace(column=broadcast_from(operand, node, selection.column))
-        )
+        elements = broadcast_from(operand, node, selection.column)
+        self.ask(operand, selection._replace(column=elements))
 
     def is_latent(self, node: Node) -> bool:
         """Whether the node depends on a latent."""
         return bool(node.sources & self.columns.latents)
 
-    def factor(self, node: Node, elements: np.ndarray) -> Scaled:
+    def factor(self, node: Node, elements: Array) -> Scaled:
         """Return elements of a node that is free of latents."""
         return self.table.factored(node).at(elements)
 
-    def times(self, selection: Entries, node: Node, elements: np.ndarray) -> Entries:
+    def times(self, selection: Entries, node: Node, elements: Array) -> Entries:
         """Multiply a row selection by elements of a node that is free of latents."""
         factor = self.factor(node, elements)
         if is_repeated(factor.scale) and factor.scale[0] == 0:

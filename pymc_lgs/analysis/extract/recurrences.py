@@ -17,7 +17,7 @@ from pymc_lgs.analysis.extract.entries import coalesced, copies, negated, nonzer
 from pymc_lgs.problem.parametric import CONSTANT, Entries, ParametricMap
 from pymc_lgs.runtime.arrays import Array, counting, pick, repeated, run_of, tally
 
-TINY = 1e-6
+_TINY = 1e-6
 """No equation is solved for a column this much weaker than the other pivots."""
 
 _MOST_ROUNDS = 32
@@ -60,7 +60,8 @@ class Substitution:
     def _matched(self, old: Entries) -> tuple[Entries, Entries]:
         """Return a copy of an old entry for each entry that replaces its column, and those."""
         row = self.entries.row
-        # A whole variable, as its own prior asks for it, is matched without sorting.
+        # A whole variable, as its own prior asks for it, is matched without sorting. That saves a
+        # third on the benchmark "local level as a cumsum".
         if (run := run_of(old.column)) is not None:
             new = self.entries.take((row >= run.start) & (row < run.stop))
             if len(new.row) > self.budget:
@@ -78,26 +79,15 @@ def eliminate(
 ) -> tuple[Substitution, Entries]:
     """Solve each equation for one column.
 
-    Parameters
-    ----------
-    equations : list of Entries
-        The pieces of a matrix, left apart because each tends to be a run of rows and columns.
-        Each row sums to zero, and is numbered by the implied column that it defines, in which its
-        coefficient is 1.
-    totals : ndarray
-        The rows that are to be solved for their own columns.
-    latents, count : int
-        The columns below `latents` are the model's own; `count` is the number of all.
+    `equations` are the pieces of a matrix, left apart because each tends to be a run of rows and
+    columns. Each row sums to zero, and is numbered by the implied column that it defines, in which
+    its coefficient is 1. The rows in `totals` are solved for those columns. Of the `count` columns,
+    the first `latents` are the model's own.
 
-    Returns
-    -------
-    Substitution
-        For the eliminated columns.
-    Entries
-        The log Jacobian of the change, as constants in row 0.
+    Returns the substitution, and the log Jacobian of the change as constants in row 0.
     """
     budget = _MOST_FILL * sum(len(piece.row) for piece in equations) + _ALWAYS_FILL
-    remaining, rounds, volumes = _few(equations), [], []
+    remaining, rounds, volumes = _short_joined(equations), [], []
     for attempt in range(_MOST_ROUNDS):
         uses = _uses(remaining, count)
         # Repeats may hide pivots. Adding them up takes a sort, which most equations never need.
@@ -123,8 +113,8 @@ def eliminate(
     return replace(substitution, budget=np.inf), Entries.joined(volumes)
 
 
-def _few(pieces: list[Entries]) -> list[Entries]:
-    """Join the short pieces."""
+def _short_joined(pieces: list[Entries]) -> list[Entries]:
+    """Join the short pieces. Leaving the others saves a third on "local level as a scan"."""
     short = Entries.joined([piece for piece in pieces if len(piece.row) < _LONG_PIECE])
     return [*(piece for piece in pieces if len(piece.row) >= _LONG_PIECE), short]
 
@@ -160,8 +150,6 @@ def _pivots(
 
 def _one_in_each_row(candidates: Entries, count: int) -> Entries:
     """Keep the largest, and a constant rather than one that varies."""
-    if run_of(candidates.row):
-        return candidates
     rivals = np.flatnonzero(np.bincount(candidates.row, minlength=count)[candidates.row] > 1)
     row, _, value, _ = contested = candidates.take(rivals)
     order = np.lexsort((-abs(value), contested.coefficient_ids() != 0, row))
@@ -194,11 +182,11 @@ def _without_tiny(pivots: Entries, latents: int) -> Entries:
     """Drop the pivots that would make a latent a difference of nearly equal states."""
     plain = pivots.coefficient_ids() == 0
     sizes = abs(pivots.take(plain).value)
-    if not len(sizes) or sizes.min() > TINY * sizes.max():
+    if not len(sizes) or sizes.min() > _TINY * sizes.max():
         return pivots
     if latents <= _CHEAP_DENSE:
         raise FillError
-    return pivots.take(~plain | (abs(pivots.value) > TINY * np.quantile(sizes, 0.1)))
+    return pivots.take(~plain | (abs(pivots.value) > _TINY * np.quantile(sizes, 0.1)))
 
 
 def _log_volume(pivots: Entries, table: Coefficients) -> Entries:
@@ -206,9 +194,8 @@ def _log_volume(pivots: Entries, table: Coefficients) -> Entries:
     varying, counts = np.unique(ids[ids != 0], return_counts=True)
     logs = table.apply(ps.log, table.apply(ps.abs, varying))
     value = np.append(-counts, -np.log(abs(pivots.value)).sum())
-    return Entries(
-        repeated(0, len(value)), repeated(CONSTANT, len(value)), value, np.append(logs, 0)
-    )
+    row, column = repeated(0, len(value)), repeated(CONSTANT, len(value))
+    return Entries(row, column, value, np.append(logs, 0))
 
 
 def _forward(equations: Entries, count: int, table: Coefficients, budget: int) -> Substitution:
@@ -229,20 +216,13 @@ def as_tree(
     """Rewrite equations with long sums as short ones, through partial sums over a tree.
 
     The tree follows the links that `forms` make between columns, so that it adds few new ones.
-
-    Parameters
-    ----------
-    sums : Entries
-        The summands, negated, in the rows of their totals. The totals themselves are left out.
-    count : int
-        The number of columns so far.
-    make_room : callable
-        Adds as many implied columns as it is asked for, and returns the first.
+    `sums` are the summands, negated, in the rows of their totals, which are themselves left out.
+    `make_room` adds implied columns to the `count` so far, and returns the first.
     """
     largest = np.zeros(count)
     np.maximum.at(largest, sums.row, abs(sums.value))
     # A summand that hardly counts would be lost in a difference of partial sums.
-    in_tree = (sums.column != CONSTANT) & (abs(sums.value) > 100 * TINY * largest[sums.row])
+    in_tree = (sums.column != CONSTANT) & (abs(sums.value) > 100 * _TINY * largest[sums.row])
     direct, sums = sums.take(~in_tree), sums.take(in_tree)
     size = len(sums.row)
     first, count = make_room(size), count + size
@@ -272,9 +252,8 @@ def _forest(links: Array, group: Array) -> Array:
     roots = np.unique(component[:size], return_index=True)[1]
     roots = roots[np.argsort(group[roots], kind="stable")]
     hub = sparse.coo_array((np.ones(len(roots)), (np.full(len(roots), size), roots)), graph.shape)
-    parent = sparse.csgraph.breadth_first_order(graph + hub, size, directed=False)[1][:size].astype(
-        int
-    )
+    _, predecessors = sparse.csgraph.breadth_first_order(graph + hub, size, directed=False)
+    parent = predecessors[:size].astype(int)
     # The components of a group hang together as a binary heap.
     start = np.searchsorted(group[roots], group[roots])
     rank = np.arange(len(roots)) - start

@@ -1,36 +1,34 @@
 """How a row selection passes through each linear operation."""
 
-from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
-from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
 from scipy import sparse
 
+from pymc_lgs.analysis.extract.arrangement import OWN_FORM
 from pymc_lgs.analysis.extract.coefficients import Scaled
+from pymc_lgs.analysis.extract.columns import as_matrix_product
 from pymc_lgs.analysis.extract.entries import copies, negated, shifted, spans, times
 from pymc_lgs.analysis.extract.lowering import Bilinear, Lowering, lower
-from pymc_lgs.errors import TooLargeError, quoted
 from pymc_lgs.graph import linalg, ops
 from pymc_lgs.graph.elementwise import Elementwise, broadcast_from
 from pymc_lgs.graph.evaluate import constant
-from pymc_lgs.graph.node import Node, Op, literal
-from pymc_lgs.graph.scan import Loop, State, vectorize
-from pymc_lgs.problem.parametric import Entries
-from pymc_lgs.runtime.arrays import Array, counting, distinct, groups, pick, repeated, run_of
+from pymc_lgs.graph.matrices import diagonal_of, if_mostly_zeros
+from pymc_lgs.graph.node import Node, Op
+from pymc_lgs.graph.scan import Loop, State
+from pymc_lgs.problem.parametric import CoefficientMatrix, Entries
+from pymc_lgs.runtime.arrays import Array, counting, distinct, groups, pick, repeated
 from pymc_lgs.runtime.memory import require_memory
 
 _LONG_SUM = 256
 _LONG_CUMSUM = 32
 _FEW_DRIVERS = 64
-_FEW_INPUTS = 4
 _MANY_ROWS = 512
 
-_MOST_ELEMENTS = 50_000_000
-# Scaling by a power of two is exact, and this one makes any offset vanish beside the slope.
-_LEVER = 2.0**100
+_LARGE_MATRIX = 100
+_MOST_VECTORS = 8
 
 
 @lower.register(ops.Label | ops.Reshape | ops.Check)
@@ -44,9 +42,6 @@ def _(op: ops.Move, node: Node, selection: Entries, lowering: Lowering) -> None:
     first, last = np.searchsorted(op.starts, [moved.column.min(), moved.column.max()], "right") - 1
     if first == last:
         parts = {first: moved}
-    elif last < first + _FEW_INPUTS:
-        below = [moved.column < start for start in op.starts[first : last + 2]]
-        parts = {k: moved.take(b & ~a) for k, (a, b) in enumerate(pairwise(below), first)}
     else:
         source = np.searchsorted(op.starts, moved.column, side="right") - 1
         parts = {source[group[0]]: moved.take(group) for group in groups(source)}
@@ -58,35 +53,27 @@ def _(op: ops.Move, node: Node, selection: Entries, lowering: Lowering) -> None:
 def _(op: ops.Linear, node: Node, selection: Entries, lowering: Lowering) -> None:
     factor = pick(np.diff(op.matrix.indptr), selection.column).mean()
     lowering.ask_spread(
-        node.inputs[0], selection, lambda part: through_sparse(op.matrix, part)[0], factor
+        node.inputs[0], selection, lambda part: _through_sparse(op.matrix, part)[0], factor
     )
 
 
-def through_sparse(matrix: sparse.csr_array, selection: Entries) -> tuple[Entries, Array]:
+def _through_sparse(matrix: sparse.csr_array, selection: Entries) -> tuple[Entries, Array]:
     """Return ``selection @ matrix``, and how many entries each one of `selection` became."""
-    starts, ends = (
-        pick(side, selection.column) for side in (matrix.indptr[:-1], matrix.indptr[1:])
-    )
+    starts, ends = (pick(matrix.indptr[k:], selection.column) for k in (0, 1))
     counts = ends - starts
     spread = copies(selection, counts)
-    stored = slice(starts[0], ends[-1]) if run_of(selection.column) else spans(starts, counts)
+    stored = spans(starts, counts)
     column, value = matrix.indices[stored].astype(int), times(spread.value, matrix.data[stored])
     return spread._replace(column=column, value=value), counts
 
 
 @lower.register
 def _(op: ops.Reduce, node: Node, selection: Entries, lowering: Lowering) -> None:
-    [operand] = node.inputs
+    [operand], columns = node.inputs, lowering.columns
     # One long row would make every pair of its latents neighbours.
-    long = operand.size >= _LONG_SUM * node.size and operand.size <= 4 * lowering.columns.depending(
-        node
-    )
-    if (
-        long
-        and lowering.columns.imply
-        and lowering.is_latent(node)
-        and not (lowering.total or lowering.columns.closed)
-    ):
+    long = _LONG_SUM * node.size <= operand.size <= 4 * columns.depending(node)
+    may_imply = columns.imply and not (lowering.total or columns.closed)
+    if long and may_imply and lowering.is_latent(node):
         lowering.add_columns(node, selection)
     else:
         lowering.ask_spread(operand, selection, partial(summands, node), operand.size / node.size)
@@ -249,29 +236,110 @@ _ELEMENTWISE = {
 }
 
 
-def as_matrix_product(node: Node, latents: Sequence[Node]) -> Node:
-    """Return a node equal to `node`, which has been proved affine in the inputs `latents`.
+@lower.register
+def _(op: linalg.Solve, node: Node, selection: Entries, lowering: Lowering) -> None:
+    matrix, right = node.inputs
+    if matrix.sources and (diagonal := diagonal_of(matrix)):
+        column = ops.reshape(diagonal, (*diagonal.shape, 1))
+        lowering.ask(ops.combine(ps.true_div, right, column), selection)
+        return
+    inverse = linalg.inverse(matrix, op.triangle)
+    if not matrix.sources:
+        _require_invertible(constant(matrix), constant(inverse), linalg.unpadded(matrix))
+    lowering.ask(linalg.matmul(inverse, right), selection)
 
-    It runs the node on unit vectors. This suits a recurrence that is driven by a few latents, such
-    as a regression with carry-over.
-    """
-    ends = np.cumsum([0, *(latent.size for latent in latents)])
-    count = int(ends[-1])
-    if count * max(count, node.size) > _MOST_ELEMENTS:
-        raise TooLargeError(
-            f"A recurrence in {quoted(latent.op.name for latent in latents)} has {node.size:,} "
-            f"states that each depend on up to {count:,} latents. Give its noise a triangular "
-            "loading with a shock for each state, or solve it with `StateSpaceSystem`."
+
+def _require_invertible(matrix: Array, inverse: Array, origin: Node) -> None:
+    """Refuse to invert where rounding in the matrix itself would show in the answer."""
+    condition = ((matrix**2).sum(axis=-1) * (inverse**2).sum(axis=-2)).sum(axis=-1).max()
+    # A Cholesky factor carries the rounding of the covariance, whose condition is the square.
+    if not condition < (1e11 if isinstance(origin.op, linalg.Cholesky) else 1e22):
+        raise FloatingPointError("a covariance or other matrix that is singular or nearly so")
+
+
+class _Lines(NamedTuple):
+    """Rows or columns of a stack of matrices: `length` elements each, `stride` apart."""
+
+    node: Node
+    first: Array
+    number: Array
+    """Which row or column of its own matrix each one is."""
+    stride: int
+    length: int
+
+    def elements(self) -> Array:
+        return np.add.outer(self.first, self.stride * np.arange(self.length)).ravel()
+
+
+@lower.register
+def _(op: linalg.MatMul, node: Node, selection: Entries, lowering: Lowering) -> None:
+    # Each selected element is a line of the fixed factor times a line of the operand.
+    def lines(part: Entries) -> list[_Lines]:
+        both = _lines(node, part.column)
+        return sorted(both, key=lambda x: (lowering.is_latent(x.node), x.node.sources > 0))
+
+    def spread(part: Entries) -> Entries:
+        fixed, operand = lines(part)
+        longer = copies(part, operand.length)._replace(column=operand.elements())
+        return lowering.times(longer, fixed.node, fixed.elements())
+
+    fixed, operand = lines(selection)
+    if lowering.is_latent(fixed.node):
+        longer = copies(selection, operand.length)._replace(column=operand.elements())
+        lowering.products.append(Bilinear(operand.node, fixed.node, longer, fixed.elements()))
+    elif not _by_reference(fixed, fixed.node is node.inputs[1], operand, selection, lowering):
+        lowering.ask_spread(operand.node, selection, spread, operand.length)
+
+
+def _lines(node: Node, elements: Array) -> tuple[_Lines, _Lines]:
+    left, right = node.inputs
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    zeros = repeated(0, len(elements))
+    row, column = np.divmod(elements, columns) if columns > 1 else (elements, zeros)
+    starts = [zeros, zeros]
+    if node.size > rows * columns:
+        member, row = np.divmod(row, rows)
+        for k, factor in enumerate(node.inputs):
+            firsts = np.arange(factor.size).reshape(factor.shape)[..., 0, 0]
+            starts[k] = np.broadcast_to(firsts, node.shape[:-2]).ravel()[member]
+    first_of_right = column if starts[1] is zeros else starts[1] + column
+    return (
+        _Lines(left, starts[0] + row * inner, row, 1, inner),
+        _Lines(right, first_of_right, column, columns, inner),
+    )
+
+
+def _by_reference(
+    lines: _Lines, transposed: bool, operand_lines: _Lines, selection: Entries, lowering: Lowering
+) -> bool:
+    """Meet the selection without writing out a large single matrix, if that can be done."""
+    fixed, operand, shape = lines.node, operand_lines.node, lines.node.shape[-2:]
+    if fixed.size < _LARGE_MATRIX or fixed.size > shape[0] * shape[1]:
+        return False
+    on_rows, length = selection._replace(column=lines.number), operand_lines.length
+    if not fixed.sources and (scattered := if_mostly_zeros(fixed)) is not None:
+        spread, counts = _through_sparse(
+            (scattered.T if transposed else scattered).tocsr(), on_rows
         )
-    probes = _LEVER * np.eye(count + 1, count, -1)
-    stacks = {
-        latent: literal(probes[:, a:b].reshape(count + 1, *latent.shape))
-        for latent, a, b in zip(latents, ends, ends[1:])
-    }
-    [images] = vectorize([node], stacks, count + 1)
-    images = ops.reshape(images, (count + 1, node.size))
-    offset, moved = (ops.move(itemgetter(rows), images) for rows in (0, slice(1, None)))
-    slopes = ops.combine(ps.true_div, ops.combine(ps.sub, moved, offset), _LEVER)
-    vector = ops.take(np.arange(count)[:, None], *latents)
-    product = ops.reshape(linalg.matmul(linalg.transpose(slopes), vector), [-1])
-    return ops.reshape(ops.combine(ps.add, product, offset), node.shape)
+        firsts = copies(selection._replace(column=operand_lines.first), counts).column
+        lowering.ask(operand, spread._replace(column=firsts + operand_lines.stride * spread.column))
+        return True
+    if lowering.total or not lowering.dense or length < 2:
+        return False
+    vectors, numbers = distinct([operand_lines.first])
+    each = len(selection.row) / len(vectors)
+    if len(vectors) > _MOST_VECTORS and _MOST_VECTORS * each < max(lowering.rows, _LARGE_MATRIX):
+        if not lowering.trial or each * length < OWN_FORM:
+            return False
+        lowering.provisional = True
+    if fixed.sources:
+        stored = linalg.transpose(fixed) if transposed else fixed
+        matrix = CoefficientMatrix(lowering.table.register(stored), (stored.shape[-2], length))
+    else:
+        matrix = constant(fixed).reshape(shape).T if transposed else constant(fixed).reshape(shape)
+
+    selects = [on_rows] if len(vectors) == 1 else map(on_rows.take, groups(numbers))
+    offsets = operand_lines.stride * np.arange(length)
+    for select, start in zip(selects, operand_lines.first[vectors]):
+        lowering.add_product(select, matrix, partial(lowering.nested, operand), start + offsets)
+    return True

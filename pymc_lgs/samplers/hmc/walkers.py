@@ -9,8 +9,9 @@ import numpy as np
 from pymc_lgs.errors import SamplerFailed
 from pymc_lgs.runtime.arrays import Array
 
+_DIVERGENCE = 1000.0
 _LEVEL_ITERATIONS = 4
-_STEPS = 3
+_WARMUP_STEPS = 3
 _LEAST_JITTER = 1e-6  # the metric is learnt from the differences between walkers
 
 _MOST_AXES = 40
@@ -19,8 +20,6 @@ _POINTS_PER_AXIS = 3
 
 type Gradient = Callable[[Array], tuple[Array, Array]]
 """Maps points, in rows, to their log densities and gradients."""
-
-_DIVERGENCE = 1000.0
 
 
 @dataclass(frozen=True)
@@ -231,7 +230,7 @@ def warm_up(
     sizes, states, heights = np.full(count, 0.7 * size**-0.25), [], []
     for iteration in range(iterations):
         metric = metric.rescaled(walkers.points, walkers.gradients)
-        states.append(walkers := walkers.moved(gradient, metric, sizes, _STEPS, rng))
+        states.append(walkers := walkers.moved(gradient, metric, sizes, _WARMUP_STEPS, rng))
         rate = walkers.acceptance_rate
         sizes = np.minimum(sizes * np.where(rate > 0.01, 2 ** (1.5 * rate - 1), 0.3), 1.0)
         heights.append(np.quantile(walkers.log_density, 0.15))

@@ -1,4 +1,7 @@
-"""The proposal: around each mode, monotone margins joined by a mixture copula, on columns."""
+"""The proposal: around each mode, monotone margins joined by a mixture copula.
+
+Points are columns, unless their shape is given.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -282,7 +285,7 @@ class Proposal:
 
     shares: Array
     fits: tuple[Copula, ...]
-    cauchys: tuple[Copula, ...]
+    defensive: tuple[Copula, ...]
 
     @classmethod
     def around(cls, modes: Sequence[Mode], discrete: Array) -> Self:
@@ -307,12 +310,12 @@ class Proposal:
             fit.refit(columns, mine / mass, most, rng)
             for fit, mine, mass in zip(self.fits, owned, masses)
         )
-        return type(self)(_floored(masses / masses.sum(), _LEAST_SHARE), fits, self.cauchys)
+        return type(self)(_floored(masses / masses.sum(), _LEAST_SHARE), fits, self.defensive)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Return independent points ``(count, d)``, in no random order, and their log density."""
         counts = rng.multinomial(count, self._all_shares())
-        columns = np.hstack([c.draw(n, rng) for c, n in zip(self.fits + self.cauchys, counts)])
+        columns = np.hstack([c.draw(n, rng) for c, n in zip(self.fits + self.defensive, counts)])
         return columns.T, self.log_density(columns)
 
     def log_density(self, columns: Array) -> Array:
@@ -323,7 +326,7 @@ class Proposal:
         return np.outer([1 - _DEFENSIVE_SHARE, _DEFENSIVE_SHARE], self.shares).ravel()
 
     def _log_terms(self, columns: Array) -> Array:
-        log_densities = np.array([c.log_density(columns) for c in self.fits + self.cauchys])
+        log_densities = np.array([c.log_density(columns) for c in self.fits + self.defensive])
         return log_densities + np.log(self._all_shares())[:, None]
 
 
