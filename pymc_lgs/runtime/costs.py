@@ -2,8 +2,9 @@
 
 Choices between methods, and budgets, come from these and from counts of operations. None comes
 from a clock, so a seed fixes the result. Only their ratios matter, and an error of two costs at
-most that much time. Each is the least time of repeated runs of the operation that it names, over
-the count, on the machine of docs/performance.md with arrays that fit its cache.
+most that much time. Unless it says otherwise, each is a round figure for the CPU time of the
+operation that it names, over its count, on the machine of docs/performance.md. Whole
+factorisations of fields and crossed factors take 1.2 to 2.4 times what these add up to.
 """
 
 from typing import Any
@@ -39,9 +40,9 @@ SUPERNODAL_CALL, SUPERNODE, SUPERNODAL_UPDATE = 2e-4, 3e-7, 1e-9
 GRAM, LISTED_TERM, LISTING = 5e-4, 4e-9, 4e-8
 """One call of `gram`; one term of a `Precision` at one point; and listing that term, once."""
 SERIES = 5e-3
-"""Python's share of setting up `SeriesDraws`."""
+"""The least saving, by choice, for which to set up `SeriesDraws`."""
 NEGLIGIBLE_POINT = 1e-4
-"""A point that costs less than this takes no longer to factorise than to draw by a series."""
+"""By choice, a point so cheap that drawing by a series could save little."""
 DIRECT_GRADIENT = 3e-4
 """Python's share of the gradient of a direct block at one point."""
 SOLVE, SOLVED_ENTRY, RETRY = 2e-4, 2e-7, 8e-4
