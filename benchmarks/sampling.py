@@ -94,6 +94,8 @@ for name, build in {
     "three crossed factors": lambda: models.crossed(9000, (500, 120, 12)),
     "three nested factors": lambda: models.crossed(9000, (1200, 120, 12), nested=True),
     "regression with AR(2) errors": awkward.autoregressive_errors,
+    "AR(2) errors, 30,000 x 20": lambda: awkward.autoregressive_errors(30_000, 20),
+    "regression, 2,000 x 300": lambda: models.regression(2000, 300),
     "local level as a cumsum": lambda: models.local_level(700, spelling="cumsum"),
 }.items():
     against_nuts("shapes", name, build, samplers=["nutpie"])

@@ -37,12 +37,11 @@ from pymc_lgs.problem.parametric import (
     ParametricProblem,
     block_rows,
 )
-from pymc_lgs.runtime import chunks
+from pymc_lgs.runtime import chunks, costs
 from pymc_lgs.runtime.arrays import Array
 
 _LOST_VARIANCE = 1e-6
 _FEWEST_DRAWS = 32
-_SECONDS_PER_ELEMENT = 2e-9
 
 type Draw = Callable[[np.random.Generator, Shape, Sequence[Array]], Array]
 
@@ -105,7 +104,7 @@ class FreshDraws:
         most = chunks.BATCH_FLOATS // self._width
         if self._is_threadsafe:
             jobs = chunks.slices(count, self._width / 8, min(_FEWEST_DRAWS, most))
-            chunks.run_random(fill, jobs, _SECONDS_PER_ELEMENT * count * self._work, rng)
+            chunks.run_random(fill, jobs, 2 * costs.ELEMENT * count * self._work, rng)
         else:
             chunks.run_random(fill, chunks.row_slices(count, most), 0.0, rng)
         return drawn

@@ -92,7 +92,8 @@ def direct_cost(block: ParametricBlock, size: int) -> float:
     """Return roughly the seconds that the Gram matrix of `block` takes when formed densely."""
     products = [product for form in forms_of(block) for product in form.products]
     elements = sum(max(m.shape[0], len(select.row)) * m.shape[1] for select, m, _ in products)
-    return block.residual.rows * (size + 1) * (2.5e-9 + 1e-11 * size) + 1e-9 * (size**2 + elements)
+    each = 2.5 * costs.ELEMENT + costs.DENSE_PRODUCT * size / 3
+    return block.residual.rows * (size + 1) * each + costs.ELEMENT * (size**2 + elements)
 
 
 def _worth_listing(block: ParametricBlock, size: int) -> bool:

@@ -6,9 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from pymc_lgs.runtime import blas
+from pymc_lgs.runtime import blas, costs
 
-_WORTH_THREADS = 5e-3
 _MOST_THREADS = 8
 CACHED_FLOATS = 2**16
 """How many numbers one step of a pass works on."""
@@ -43,7 +42,7 @@ def run[Job](work: Callable[[Job], None], jobs: Sequence[Job], seconds: float) -
             deque(waiting, maxlen=0)
 
     retain_freed_memory()
-    threads = 1 if seconds < _WORTH_THREADS else min(len(jobs), _MOST_THREADS)
+    threads = 1 if seconds < costs.THREADS else min(len(jobs), _MOST_THREADS)
     with np.errstate(all="ignore"):
         blas.in_parallel(take_jobs, range(threads), least=1)
 

@@ -17,6 +17,8 @@ SPARSE_PRODUCT = 5e-10
 """One entry of a sparse matrix, times one of many columns."""
 DENSE_PRODUCT = 3e-11
 """One multiplication and addition in a product of large matrices."""
+THREADS = 5e-3
+"""The least work, by choice, for which to start threads."""
 DENSE_SPEEDUP = 6
 """How much quicker than sparse entries those of a thin dense matrix multiply."""
 ELEMENT_OF = {

@@ -11,7 +11,7 @@ from pymc_lgs.integration import basis, cholesky, exchangeable, integrator
 from pymc_lgs.integration.integrator import Integrator
 from pymc_lgs.precision import gram, rows
 from pymc_lgs.precision.reduction import sort_blocks
-from pymc_lgs.runtime import chunks
+from pymc_lgs.runtime import costs
 from tests.integration import oracle, problems
 from tests.integration.checks import assert_standard_normal, without_fallback
 
@@ -191,7 +191,7 @@ def test_structure_selects_the_route(name):
 def test_a_long_batch_matches_single_rows_on_any_number_of_threads(name, monkeypatch):
     case = CASES[name]()
     route, points = Integrator(*case), case.points(1500)
-    monkeypatch.setattr(chunks, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(costs, "THREADS", 0)
     results = []
     for threads in (1, 3):
         with threadpool_limits(threads):
