@@ -9,9 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.problem.fixed import LinearMap, Part, stacked_mixing
-from pymc_lgs.runtime import blas
+from pymc_lgs.runtime import blas, chunks, costs
 from pymc_lgs.runtime.arrays import Array
-from pymc_lgs.runtime.chunks import BATCH_FLOATS, batches, slices
 from pymc_lgs.runtime.memory import require_memory
 
 CANCELLATION = 1e7
@@ -105,10 +104,10 @@ class Factor(ABC):
     def covariance(self, rows: LinearMap) -> Array:
         """Return the dense covariance of ``rows @ z``."""
         count = rows.shape[0]
-        if count * self.size <= max(2 * BATCH_FLOATS, 4 * count**2):
+        if count * self.size <= max(2 * chunks.BATCH_FLOATS, 4 * count**2):
             return self._covariance_from_roots(rows)
-        chunks = batches(count, self.size)
-        product = np.hstack([rows @ self.solve(rows.rows(c).toarray().T) for c in chunks])
+        parts = chunks.batches(count, self.size)
+        product = np.hstack([rows @ self.solve(rows.rows(c).toarray().T) for c in parts])
         return (product + product.T) / 2
 
     def variances(self, rows: LinearMap) -> Array:
@@ -147,9 +146,17 @@ class Factor(ABC):
     def _variances_from_roots(self, rows: LinearMap, which: Array | None = None) -> Array:
         """Return the variances of all rows, or some, as sums of squares, which cannot cancel."""
         variances = np.empty(rows.shape[0] if which is None else len(which))
-        for chunk in batches(len(variances), self.size):
+
+        def fill(chunk: slice) -> None:
             roots = self.roots(rows.rows(chunk if which is None else which[chunk]).toarray().T)
             variances[chunk] = np.einsum("ij,ij->j", roots, roots)
+
+        # A dense factor is read once for each chunk, so a chunk must be worth that.
+        jobs = chunks.slices(len(variances), self.size, min(256, chunks.BATCH_FLOATS // self.size))
+        if len(jobs) == 1:
+            fill(jobs[0])
+        else:
+            chunks.run(fill, jobs, 10 * costs.ELEMENT * len(variances) * self.size)
         return variances
 
     def _variances_from_entries(
@@ -176,7 +183,7 @@ class Factor(ABC):
         inner = roots.T @ roots
         sds = np.sqrt(inner.diagonal())
         twice_cross = None if scattered is None else np.multiply(2, self.solve(columns), order="C")
-        for chunk in slices(count, width / 4):
+        for chunk in chunks.slices(count, width / 4):
             dense = np.hstack([values[chunk] for values, _ in panels])
             product = dense @ inner
             if scattered is not None:
@@ -191,7 +198,7 @@ class Factor(ABC):
         for length in np.flatnonzero(np.bincount(lengths)[: LONGEST_ROW + 1]):
             alike = np.flatnonzero(lengths == length)
             first, second = np.triu_indices(length, 1)
-            for chunk in slices(len(alike), max(len(first), 1)):
+            for chunk in chunks.slices(len(alike), max(len(first), 1)):
                 places = rows.indptr[alike[chunk]] + np.arange(length)[:, None]
                 index, value = rows.indices[places], rows.data[places]
                 total = (value**2 * self.inverse_diagonal[index]).sum(axis=0)

@@ -70,7 +70,8 @@ def diagonalised(terms: Terms, size: int, reference: Array) -> tuple[Terms, Arra
     """Find a basis in which most latents are not neighbours.
 
     Those latents must involve only two products of coefficients among themselves, as the slopes
-    of a regression do. The others, such as an intercept, keep their own coordinates.
+    of a regression do. The others, such as an intercept, keep their own coordinates. This gains
+    3x on the benchmark's "regression, 2,000 x 300".
 
     Returns
     -------
