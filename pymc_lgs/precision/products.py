@@ -17,7 +17,7 @@ type Side = tuple[list[Part], sparse.csr_array | None]
 """A matrix as `LinearMap.split` returns it."""
 
 WIDE = 512
-"""From this many columns on, it pays to skip a triangle of zeros, as in a GP with rotated latents."""
+"""From this many columns on, it pays to skip a triangle of zeros, such as a kernel root has."""
 
 _WIDE_ROWS = 256
 

@@ -19,6 +19,7 @@ from pymc_lgs.factors.accuracy import is_sum_of_squares
 from pymc_lgs.factors.choose import solve
 from pymc_lgs.precision.sparse import sparse_precision
 from pymc_lgs.problem.fixed import LinearMap
+from pymc_lgs.runtime.chunks import retain_freed_memory
 from tests.factors import models
 from tests.factors.oracle import Oracle, affine, differences, normal, parts, pick, problem
 
@@ -180,6 +181,7 @@ def test_repeated_entries_add_up_and_the_input_is_unchanged(size):
 )
 def test_nothing_large_is_formed(stated, floats):
     stated = stated()
+    retain_freed_memory()  # which allocates once in a process
     tracemalloc.start()
     solve(stated).variances(stated.blocks[-1].residual.matrix)
     peak = tracemalloc.get_traced_memory()[1]
