@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_lgs.problem.fixed import LinearMap, Part, stacked_mixing
-from pymc_lgs.runtime import blas, chunks, costs
+from pymc_lgs.runtime import blas, chunks
 from pymc_lgs.runtime.arrays import Array
 from pymc_lgs.runtime.memory import require_memory
 
@@ -146,17 +146,9 @@ class Factor(ABC):
     def _variances_from_roots(self, rows: LinearMap, which: Array | None = None) -> Array:
         """Return the variances of all rows, or some, as sums of squares, which cannot cancel."""
         variances = np.empty(rows.shape[0] if which is None else len(which))
-
-        def fill(chunk: slice) -> None:
+        for chunk in chunks.batches(len(variances), self.size):
             roots = self.roots(rows.rows(chunk if which is None else which[chunk]).toarray().T)
             variances[chunk] = np.einsum("ij,ij->j", roots, roots)
-
-        # A dense factor is read once for each chunk, so a chunk must be worth that.
-        jobs = chunks.slices(len(variances), self.size, min(256, chunks.BATCH_FLOATS // self.size))
-        if len(jobs) == 1:
-            fill(jobs[0])
-        else:
-            chunks.run(fill, jobs, 10 * costs.ELEMENT * len(variances) * self.size)
         return variances
 
     def _variances_from_entries(

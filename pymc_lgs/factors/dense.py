@@ -1,5 +1,6 @@
 """Dense factorisations: Cholesky, with or without pivoting, and QR of the rows themselves."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
@@ -9,7 +10,7 @@ from scipy.linalg.blas import dtrmm
 
 from pymc_lgs.factors.base import BreakdownError, Factor, is_selection
 from pymc_lgs.precision.dense import require_dense_memory
-from pymc_lgs.precision.products import symmetric
+from pymc_lgs.precision.products import row_chunks, symmetric, used_columns
 from pymc_lgs.precision.qr import triangle, weighted_slabs
 from pymc_lgs.problem.fixed import LinearMap, Problem
 from pymc_lgs.runtime import blas
@@ -101,6 +102,27 @@ class DenseFactor(Factor):
             or self.size <= 2 * dense_columns
             or rows * self.size <= CACHED_FLOATS
         )
+
+    def _variances_from_roots(self, rows: LinearMap, which: Array | None = None) -> Array:
+        """Work in the cache and on all cores, and skip the zeros of triangular rows."""
+        count, size = rows.shape
+        if which is not None or count * size <= CACHED_FLOATS:
+            return super()._variances_from_roots(rows, which)
+        variances = np.empty(count)
+
+        def fill(chunks: Sequence[slice | Array]) -> None:
+            for chunk in chunks:
+                dense = rows.rows(chunk).toarray()
+                used = used_columns(dense)
+                roots = dense[:, used - 1 :: -1].copy()
+                corner = self._inverse_root[size - used :, size - used :]
+                flags = b"L", b"L", b"N", b"N"
+                blas.call("dtrmm", *flags, used, len(roots), 1.0, corner, size, roots, used)
+                variances[chunk] = np.einsum("ij,ij->i", roots, roots)
+
+        panels = [values for values, _ in rows.split()[0]]
+        blas.in_step(fill, row_chunks(panels, count, size), size, least=2)
+        return variances
 
 
 def pivoted_root(matrix: Array, rounding: float = 0.0) -> Array:

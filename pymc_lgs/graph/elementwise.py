@@ -48,9 +48,9 @@ class Elementwise(Op):
             self.function = np.vectorize(scalar.impl, otypes=[dtype])
 
     def work(self, node: Node) -> float:
-        """Weigh by the function, and count Python's overhead where NumPy has none."""
+        """Count Python's overhead where NumPy has none."""
         in_python = isinstance(self.function, np.vectorize)
-        each = costs.PYTHON_ELEMENT if in_python else costs.ELEMENT_OF.get(self.name, costs.ELEMENT)
+        each = costs.PYTHON_ELEMENT if in_python else costs.ELEMENT
         return node.size * (each / costs.ELEMENT)
 
     def run(self, *values: Any) -> Any:

@@ -21,6 +21,7 @@ from scipy import sparse
 
 from pymc_lgs.analysis.split import SplitModel, side_by_side, total
 from pymc_lgs.factors.base import Factor
+from pymc_lgs.factors.batch import with_constant
 from pymc_lgs.gaussian import deviations
 from pymc_lgs.graph import ops
 from pymc_lgs.graph.degree import Degrees
@@ -159,11 +160,11 @@ def _selections(split: SplitModel, outputs: Sequence[Node]) -> dict[Node, Array]
 def _apply(form: ParametricMap, places: Array, coefficients: Array, z: Array) -> Array:
     """Evaluate a form without dense products, at each row of `coefficients` and `z`."""
     row, column, value, ids = form.entries
-    terms = np.hstack([z, np.ones((len(z), 1))])[:, places[column]]
+    terms = with_constant(z.T, 1.0)[places[column]]
     if ids is not None:
-        terms *= coefficients[:, ids]
+        terms *= np.ascontiguousarray(coefficients.T)[ids]
     adder = sparse.csr_array((value, (row, np.arange(len(row)))), (form.rows, len(row)))
-    return (adder @ terms.T).T
+    return (adder @ terms).T
 
 
 class UndrawableError(ValueError):

@@ -10,7 +10,8 @@ factorisations of fields and crossed factors take 1.2 to 2.4 times what these ad
 from typing import Any
 
 ELEMENT = 1e-9
-"""One element of one NumPy operation."""
+"""One element of one NumPy operation. A sine takes ten times that, but counting it so would cut
+the search for modes short on periodic models, which need it most."""
 NORMAL = 1e-8
 """One normal draw, with its arithmetic and its storage."""
 SPARSE_PRODUCT = 5e-10
@@ -21,13 +22,6 @@ THREADS = 5e-3
 """The least work, by choice, for which to start threads."""
 DENSE_SPEEDUP = 6
 """How much quicker than sparse entries those of a thin dense matrix multiply."""
-ELEMENT_OF = {
-    **dict.fromkeys(["exp", "expm1", "log", "log1p", "pow", "tanh", "arctan"], 2e-9),
-    **dict.fromkeys(["sin", "cos", "sigmoid", "softplus", "log1mexp"], 1e-8),
-    **dict.fromkeys(["erf", "erfc", "erfcx", "gammaln", "psi"], 2e-8),
-    **dict.fromkeys(["betainc", "gammainc", "gammaincc", "ive", "kve"], 2e-7),
-}
-"""One element of the functions that take well above `ELEMENT`, rounded into four classes."""
 PYTHON_ELEMENT, PERFORM = 5e-7, 2e-5
 """One element of `np.vectorize`, and one `perform`: about four times those of `erf` and `sort`."""
 SCAN_STEP = 2e-7
