@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from pymc_lgs.graph.node import BOOL, FLOAT, Node, Op, Shape, UntraceableError, 
 from pymc_lgs.runtime import costs
 from pymc_lgs.runtime.arrays import Array, counting
 
+_SHORT_AXIS = 6
 # Rules go by name, so a reduction must not share one with the elementwise operation in it.
 _REDUCTIONS = {
     "add": "sum",
@@ -149,7 +150,12 @@ class Reduce(Op):
 
     def run(self, value: Array) -> Array:
         """Reduce each member."""
-        return getattr(np, self.scalar.nfunc_spec[0]).reduce(value, self.axes, self.dtype)
+        function = getattr(np, self.scalar.nfunc_spec[0])
+        if self.axes == (-1,) and 1 < value.shape[-1] <= _SHORT_AXIS < value.size // 64:
+            # NumPy starts its inner loop afresh for each row, which is slow for short ones: this
+            # gains up to twofold on the benchmark's "a mixture beside a line".
+            return reduce(function, np.moveaxis(value.astype(self.dtype, copy=False), -1, 0))
+        return function.reduce(value, self.axes, self.dtype)
 
     def symbolic(self, variable: Any) -> Any:
         """Reduce."""

@@ -52,7 +52,9 @@ class Rows:
         )
         self.left, self.right = np.maximum(*ends), np.minimum(*ends)
         self.floats = max(rows, len(self.left))
-        self.cost = costs.multiplying(self._listed) + costs.ELEMENT * 3 * (rows + len(self.left))
+        self.cost = costs.multiplying(self._listed) / 2 + costs.ELEMENT * (
+            rows + 3 * len(self.left)
+        )
         self.cost += self._panel.size * (3 * costs.ELEMENT + costs.DENSE_PRODUCT * len(dense))
 
     @property
@@ -105,4 +107,4 @@ def _listed(rows: sparse.csr_array) -> tuple[Array | sparse.csr_array, Array, Ar
     pointers = np.append(0, np.cumsum(lengths * (lengths + 1) // 2))
     matrix = sparse.csr_array((values, np.array(label), pointers), (len(lengths), len(example)))
     filled = 4 * matrix.nnz > np.prod(matrix.shape)
-    return matrix.toarray() if filled else matrix, left[example], right[example]
+    return matrix.toarray(order="F") if filled else matrix, left[example], right[example]
