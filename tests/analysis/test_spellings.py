@@ -313,3 +313,26 @@ def test_correlated_steps_that_would_fill_in():
     marginal = marginal_of(model)
     assert not marginal.split.extraction.implied
     assert marginal.log_density(np.array([[0.4]]))[0] == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("size", [7, 49, 62, 103])
+def test_terms_that_cancel_do_not_become_a_pivot(size):
+    """The mean of a centred vector is zero, so the walk that it drives says nothing of `z`."""
+    with pm.Model() as model:
+        z = pm.Normal("z", shape=size)
+        shock = ((z - z.mean()) * (0.7 * pm.HalfNormal("gain"))).mean()
+        states = pytensor.scan(
+            lambda step, last: 0.5 * last + step,
+            sequences=[shock[None]],
+            outputs_info=[pt.zeros((), "float64")],
+            return_updates=False,
+        )
+        pm.Normal("y", states, observed=[0.3])
+        pm.Normal("direct", z, observed=np.ones(size))
+    gains = np.array([0.4, 1.3])
+    data = stats.norm.logpdf(0.3) + size * stats.norm.logpdf(1, scale=2**0.5)
+    expected = data + stats.halfnorm.logpdf(gains) + np.log(gains)
+    marginal, theta = marginal_of(model), np.log(gains)[:, None]
+    np.testing.assert_allclose(marginal.log_density(theta), expected, rtol=0, atol=1e-8)
+    # A pivot of 1e-16 would show as a log Jacobian of 37.
+    assert marginal.split.extraction.log_jacobian(marginal.split.table(theta)[0]) == 0

@@ -2,8 +2,16 @@
 
 import numpy as np
 
-from pymc_lgs.problem.parametric import Entries
-from pymc_lgs.runtime.arrays import Array, counting, distinct, is_repeated, is_uniform, repeated
+from pymc_lgs.problem.parametric import CONSTANT, Entries
+from pymc_lgs.runtime.arrays import (
+    EPSILON,
+    Array,
+    counting,
+    distinct,
+    is_repeated,
+    is_uniform,
+    repeated,
+)
 from pymc_lgs.runtime.memory import require_memory
 
 
@@ -74,4 +82,8 @@ def coalesced(entries: Entries) -> Entries:
         totals = entries.value.sum(keepdims=True)
     else:
         totals = np.bincount(numbers, entries.value, len(first))
-    return nonzero(entries.take(first)._replace(value=totals))
+    # What rounding leaves of terms that cancel, as in the mean of a centred vector, could become a
+    # pivot. Offsets are spared: data far from zero do differ in their last digits.
+    entries, sizes = entries.take(first), np.bincount(numbers, abs(entries.value), len(first))
+    totals[(abs(totals) < 16 * EPSILON * sizes) & (entries.column != CONSTANT)] = 0
+    return nonzero(entries._replace(value=totals))
